@@ -40,6 +40,7 @@ def grid(states):
     successors = np.stack([np.roll(moves, turn, 1) for turn in (0, 1, -1)], -1)
     probabilities = np.broadcast_to([0.8, 0.1, 0.1], successors.shape)
     rewards = -1 - np.random.default_rng(0).random(side**2)
+    rewards[-1] = 0
     return jaxpg.SparseMDP(successors, probabilities, rewards, initial=0, terminal=[side**2 - 1])
 
 

@@ -184,7 +184,7 @@ def test_repeated_edges_add(write):
 @pytest.mark.parametrize("sparse", [False, True])
 def test_what_is_forbidden_and_what_is_terminal(write, sparse):
     rows = ["0,0,1,0.333333,1"] * 3 + ["0,1,1,0,5", "0,2,1,0.5,-inf", "1,0,1,1,0", "1,0,0,0,inf"]
-    rows += ["2,0,2,1,-1", "3,0,3,1,0", "3,0,0,1e-30,0", "4,0,0,0.2,9"]
+    rows += ["2,0,2,1,-1", "3,0,3,1,0", "3,0,0,1e-30,0", "4,0,0,0.2,1"]
     mdp = load(write(HEADER + "\n".join(rows)), terminal=4, sparse=sparse)
     assert mdp.mask.tolist()[0] == [True, False, False]
     assert mdp.terminal.tolist() == [False, True, False, False, True]

@@ -100,7 +100,7 @@ def test_version_2_stays_readable():
         (with_hub, 2),
         (lambda: with_hub(np.float32), 2),
         (lambda: with_hub().replace(terminal=[0, 300]), 2),
-        (lambda: with_hub().replace(rewards=np.arange(301) / 7), 2),
+        (lambda: with_hub().replace(rewards=np.arange(301) % 300 / 7), 2),
     ],
 )
 def test_every_kind_comes_back_exactly_in_the_oldest_format_that_holds_it(path, make, version):

@@ -70,7 +70,7 @@ def test_a_long_row_pads_no_other():
 
 
 def test_long_rows_become_dense_with_their_rewards():
-    mdp, (*where, probability, reward) = with_hubs(300, terminal=[5])
+    mdp, (*where, probability, reward) = with_hubs(300, terminal=[5], terminal_rewards="ignored")
     assert mdp._overflow is not None
     transitions, earned = np.zeros((2, 300, 2, 300))
     np.add.at(transitions, tuple(where), probability)

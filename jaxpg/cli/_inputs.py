@@ -35,7 +35,7 @@ class RandomModels(NamedTuple):
         draw = random_sparse_mdp if self.sparse else random_mdp
         mdp = draw(key, states, self.num_actions, branching=branching)
         if isinstance(criterion, Total):
-            return mdp.replace(terminal=np.arange(states) == states - 1)
+            return mdp.replace(terminal=np.arange(states) == states - 1, terminal_rewards="ignored")
         return mdp
 
 

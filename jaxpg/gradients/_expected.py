@@ -65,7 +65,8 @@ def _unlimited(setting: Setting) -> tuple[Array, Array]:
         exact = analysis.evaluation.values
         error = setting.values[0] - jnp.where(jnp.isinf(exact), 0, exact)
         decay = Discounted(jnp.where(setting.lam < 1, setting.gamma * setting.lam, 0))
-        spread = analyse(mdp.replace(rewards=mdp.expectation(error)), setting.table, decay)
+        errors = mdp.replace(rewards=mdp.expectation(error), terminal_rewards="ignored")
+        spread = analyse(errors, setting.table, decay)
         advantages += setting.gamma * (1 - setting.lam) * spread.solved.advantages
         ok &= spread.has_gradient
     visits = analysis.solved.occupancy if visits is None else visits

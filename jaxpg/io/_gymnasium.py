@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from jaxpg.io._assembly import assemble
+from jaxpg.io._terminated import end_episodes
 from jaxpg.models._arguments import start_distribution
-from jaxpg.models._model import Edges, Model
+from jaxpg.models._model import Edges, Model, TerminalRewards
 
 _OUTCOME = np.dtype(
     [
@@ -22,7 +23,13 @@ _OUTCOME = np.dtype(
 )
 
 
-def from_gymnasium(env: Any, *, sparse: bool | None = None, **options: Any) -> Model:
+def from_gymnasium(
+    env: Any,
+    *,
+    sparse: bool | None = None,
+    terminal_rewards: TerminalRewards = "ignored",
+    **options: Any,
+) -> Model:
     """The model in an environment's table `P`, with its state and action numbers.
 
     A state that is only ever entered with `done` becomes terminal. If one is entered both with and
@@ -32,6 +39,7 @@ def from_gymnasium(env: Any, *, sparse: bool | None = None, **options: Any) -> M
     Args:
         env: an environment, or the id of one.
         sparse: whether to give a `SparseMDP`. By default, only a large table does.
+        terminal_rewards: as for `MDP`. An environment never pays them, since its episode is over.
         options: with an id, the arguments of `gymnasium.make`.
 
     >>> from_gymnasium("FrozenLake-v1").terminal.nonzero()[0].tolist()
@@ -39,22 +47,26 @@ def from_gymnasium(env: Any, *, sparse: bool | None = None, **options: Any) -> M
     """
     if isinstance(env, str):
         with _make(env, options) as made:
-            return from_gymnasium(made, sparse=sparse)
+            return from_gymnasium(made, sparse=sparse, terminal_rewards=terminal_rewards)
     if options:
         raise ValueError(f"{', '.join(options)} can only go with an id; pass it to gymnasium.make.")
     source = _with_table(env)
     states, outcomes = len(source.P), _outcomes(source.P)
     start = getattr(source, "initial_state_distrib", None)
     initial = start_distribution(start, (), states, np.dtype(np.float64))
-    terminal = _terminal_states(outcomes, (initial > 0) & (start is not None))
-    outcomes = outcomes[~terminal[outcomes["state"]]]
-    cut_short = outcomes["done"] & ~terminal[outcomes["successor"]]
-    if cut_short.any():
-        outcomes["successor"][cut_short] = states
-        initial, terminal = np.append(initial, 0), np.append(terminal, True)
-    actions = max(action for _, row in _numbered(source.P) for action, _ in _numbered(row)) + 1
     edges = Edges(*(outcomes[name] for name in Edges._fields))
-    return assemble(edges, (len(terminal), actions), sparse, initial=initial, terminal=terminal)
+    edges, terminal = end_episodes(edges, outcomes["done"], (initial > 0) & (start is not None))
+    if terminal_rewards != "paid":
+        edges = Edges(*(vector[~terminal[edges.state]] for vector in edges))
+    actions = max(action for _, row in _numbered(source.P) for action, _ in _numbered(row)) + 1
+    return assemble(
+        edges,
+        (len(terminal), actions),
+        sparse,
+        initial=np.pad(initial, (0, len(terminal) - states)),
+        terminal=terminal,
+        terminal_rewards=terminal_rewards,
+    )
 
 
 def _make(name: str, options: dict[str, Any]) -> Any:
@@ -124,19 +136,3 @@ def _outcomes(table: Any) -> np.ndarray:
             f"states from 0 to {len(table) - 1}, actions from 0 and probabilities from 0 to 1."
         )
     return outcomes
-
-
-def _terminal_states(outcomes: np.ndarray, starts: np.ndarray) -> np.ndarray:
-    """The states in which an episode is always over."""
-    state, successor, done = outcomes["state"], outcomes["successor"], outcomes["done"]
-
-    def among(numbers: np.ndarray) -> np.ndarray:
-        return np.bincount(numbers, minlength=len(starts)) > 0
-
-    idle = done & (successor == state) & (outcomes["reward"] == 0)
-    inert = among(state) & ~among(state[~idle])
-    terminal = inert | (among(successor[done]) & ~starts)
-    # The rows of terminal states are never played, so only the others can show a state to be live.
-    while (live := terminal & ~inert & among(successor[~done & ~terminal[state]])).any():
-        terminal &= ~live
-    return terminal

@@ -11,7 +11,7 @@ from jaxpg.models._mdp import MDP
 from jaxpg.models._model import Edges, Model
 
 
-def from_mdptoolbox(P: Any, R: Any) -> Model:
+def from_mdptoolbox(P: Any, R: Any, **options: Any) -> Model:
     """The model in the arguments of an `mdptoolbox` solver. It is sparse if `P` is.
 
     States that absorb and pay nothing are terminal.
@@ -19,6 +19,7 @@ def from_mdptoolbox(P: Any, R: Any) -> Model:
     Args:
         P: an array `[A, S, S]`, or a sequence of A matrices `[S, S]`, dense or sparse.
         R: rewards `[S]` or `[S, A]`, or by transition in any form that `P` may take.
+        options: `initial`, `terminal`, `terminal_rewards` and labels, as for `MDP`.
 
     >>> from_mdptoolbox([[[0.5, 0.5], [0.0, 1.0]]], [[1.0], [0.0]]).terminal.tolist()
     [False, True]
@@ -47,10 +48,10 @@ def from_mdptoolbox(P: Any, R: Any) -> Model:
         ]
         edges = Edges(*map(np.concatenate, zip(*parts, strict=True)))
         edges = edges._replace(reward=table) if rewards is None else edges
-        return with_absorbing_terminal(assemble(edges, (states, actions), sparse=True))
+        return with_absorbing_terminal(assemble(edges, (states, actions), sparse=True, **options))
     if rewards is not None:
         table = np.stack([x.toarray() if issparse(x) else x for x in rewards], 1)
-    return with_absorbing_terminal(MDP(np.stack(matrices, 1), table))
+    return with_absorbing_terminal(MDP(np.stack(matrices, 1), table, **options))
 
 
 def _by_action(name: str, value: Any) -> list[Any] | None:

@@ -11,11 +11,12 @@ from jaxpg.models._mdp import MDP
 from jaxpg.models._model import Edges, Model
 
 
-def from_quantecon(ddp: Any) -> Model:
+def from_quantecon(ddp: Any, **options: Any) -> Model:
     """The model in a `DiscreteDP`, with its state and action numbers. It is sparse if `ddp.Q` is.
 
     Pairs that are absent or pay -inf are forbidden, and states that absorb and pay nothing are
-    terminal. The discount is not part of a model: use `Discounted(ddp.beta)`.
+    terminal. The discount is not part of a model: use `Discounted(ddp.beta)`. The options are
+    `initial`, `terminal`, `terminal_rewards` and labels, as for `MDP`.
     """
     if not all(hasattr(ddp, name) for name in ("R", "Q", "s_indices", "a_indices")):
         raise ValueError(f"ddp is a {type(ddp).__name__}; give a quantecon.markov.DiscreteDP.")
@@ -24,8 +25,8 @@ def from_quantecon(ddp: Any) -> Model:
         for kind in ("state", "action")
     }
     if ddp.s_indices is None:
-        return with_absorbing_terminal(MDP(ddp.Q, ddp.R, **names))
-    return with_absorbing_terminal(_from_pairs(ddp, names))
+        return with_absorbing_terminal(MDP(ddp.Q, ddp.R, **names | options))
+    return with_absorbing_terminal(_from_pairs(ddp, names | options))
 
 
 def _names(values: Any) -> list[str] | None:
@@ -35,7 +36,7 @@ def _names(values: Any) -> list[str] | None:
     return array.tolist() if is_text and len(set(array)) == len(array) else None
 
 
-def _from_pairs(ddp: Any, names: dict[str, Any]) -> Model:
+def _from_pairs(ddp: Any, options: dict[str, Any]) -> Model:
     import scipy.sparse
 
     state, action, paid = (
@@ -54,4 +55,4 @@ def _from_pairs(ddp: Any, names: dict[str, Any]) -> Model:
             "a next state, or leave it out."
         )
     edges = Edges(state[pair], action[pair], entries.col[kept], entries.data[kept], paid[pair])
-    return assemble(with_reward_table(edges, shape), shape, scipy.sparse.issparse(ddp.Q), **names)
+    return assemble(with_reward_table(edges, shape), shape, scipy.sparse.issparse(ddp.Q), **options)

@@ -18,17 +18,31 @@ from jaxpg.models._checks import (
     namespace,
     refuse,
 )
+from jaxpg.models._terminal_rewards import (
+    appended,
+    check_unpaid_by_state,
+    is_paid,
+    unclear_rewards,
+    with_last_step,
+)
 
 Shape = tuple[int, ...]
 
 
 def stored_arrays(
-    transitions: Any, rewards: Any, initial: Any, mask: Any, terminal: Any, *, sparse: bool
+    transitions: Any,
+    rewards: Any,
+    initial: Any,
+    mask: Any,
+    terminal: Any,
+    terminal_rewards: Any,
+    *,
+    sparse: bool,
 ) -> tuple[Any, ...]:
     """Transitions, expected rewards, initial, mask, terminal and per-transition rewards.
 
     If `sparse`, the transitions are the probabilities of listed successors, and a terminal state's
-    first successor is taken to be itself.
+    first successor is taken to be itself, or the state that is appended if its reward is paid.
     """
     rewards = as_numbers("rewards", rewards)
     lead, states = transitions.shape[:-3], transitions.shape[-3]
@@ -37,9 +51,21 @@ def stored_arrays(
     dtype = float_dtype(transitions, rewards)
 
     ends = terminal_flags(terminal, lead, states)
+    initial = start_distribution(initial, lead, states, dtype)
+    by_state = rewards.shape == ends.shape
     rewards = _reward_table(rewards, transitions.shape, lead)
     per_transition = rewards.ndim == transitions.ndim
     allowed = _allowed_actions(mask, _forbidden_by(rewards, transitions), ends, lead)
+    if is_paid(terminal_rewards, ends):
+        transitions, rewards = with_last_step(transitions, rewards, ends, sparse=sparse)
+        initial, allowed = appended(initial, len(lead)), appended(allowed, len(lead), value=True)
+        ends, states = appended(np.zeros(ends.shape, bool), len(lead), value=True), states + 1
+    elif terminal_rewards is None and (is_traced(ends) or ends.any()):
+        if by_state and is_traced(rewards, ends):
+            unclear = unclear_rewards(rewards[..., 0], ends).any(-1)
+            rewards = rewards + jnp.where(unclear, jnp.nan, 0)[..., None, None]
+        counted = allowed[..., None] & (transitions > 0) if per_transition else allowed
+        check_unpaid_by_state(rewards, by_state or counted, ends, axes)
     used = allowed & ~ends[..., None]
 
     if not is_traced(transitions):
@@ -67,7 +93,6 @@ def stored_arrays(
         transition_rewards = None
         rewards = _finite_rewards(rewards, used, ends[..., None], axes, dtype)
 
-    initial = start_distribution(initial, lead, states, dtype)
     arrays = (transitions, rewards, initial, allowed, ends, transition_rewards)
     return tuple(None if array is None else jnp.array(array, dtype) for array in arrays)
 

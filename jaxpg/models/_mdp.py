@@ -7,7 +7,7 @@ from jaxtyping import Array, Float
 
 from jaxpg.models._arguments import stored_arrays
 from jaxpg.models._checks import as_numbers
-from jaxpg.models._model import Edges, Model, checked_labels
+from jaxpg.models._model import Edges, Model, TerminalRewards, checked_labels
 
 
 class MDP(Model):
@@ -22,6 +22,10 @@ class MDP(Model):
         mask: `[S, A]`, true where the action is allowed.
         terminal: state numbers, or Booleans `[S]`. These states absorb and earn nothing; their
             transitions and rewards are overwritten to say so.
+        terminal_rewards: "ignored" discards the rewards of terminal states. "paid" pays them
+            once: each such state becomes an ordinary one, whose every action leads to a terminal
+            state that is appended as number S. One must be chosen if rewards depend only on the
+            state, and a terminal state has one that is neither 0 nor that of an ordinary state.
         labels: `state_names` and `action_names` for reports, and `costs=True` if reports should
             show the rewards negated, as costs. They change no result.
 
@@ -43,9 +47,12 @@ class MDP(Model):
         initial: Any = None,
         mask: Any = None,
         terminal: Any = None,
+        *,
+        terminal_rewards: TerminalRewards = None,
         **labels: Any,
     ) -> None:
-        self._build(transitions, (rewards, initial, mask, terminal), labels, batched=False)
+        rest = (rewards, initial, mask, terminal, terminal_rewards)
+        self._build(transitions, rest, labels, batched=False)
 
     @classmethod
     def batch(
@@ -55,6 +62,8 @@ class MDP(Model):
         initial: Any = None,
         mask: Any = None,
         terminal: Any = None,
+        *,
+        terminal_rewards: TerminalRewards = None,
         **labels: Any,
     ) -> Self:
         """Models stacked along a leading axis, for `jax.vmap`. An error names the failing member.
@@ -62,20 +71,25 @@ class MDP(Model):
         `initial`, `mask` and `terminal` may leave that axis out, to be shared.
         """
         self = object.__new__(cls)
-        self._build(transitions, (rewards, initial, mask, terminal), labels, batched=True)
+        rest = (rewards, initial, mask, terminal, terminal_rewards)
+        self._build(transitions, rest, labels, batched=True)
         return self
 
     def _build(self, transitions: Any, rest: tuple, labels: dict[str, Any], batched: bool) -> None:
         transitions = as_numbers("transitions", transitions)
         _check_layout(transitions.shape, batched)
         arrays = stored_arrays(transitions, *rest, sparse=False)
-        self._fill(*arrays, *checked_labels(transitions.shape[:-1], **labels))
+        self._fill(*arrays, *checked_labels(transitions.shape[:-1], arrays[1].shape[-2], **labels))
 
     def replace(self, **changes: Any) -> Self:
-        arguments = {"transitions": self.transitions, "rewards": self._given_rewards()}
+        arguments = {"transitions": self.transitions} | self._arguments(changes)
         build = self.batch if self.rewards.ndim == 3 else type(self)
-        changed = build(**arguments | self._settings() | changes)
-        if not changes.keys() & {"transitions", "mask", "terminal"}:
+        changed = build(**arguments)
+        if changed.num_states == self.num_states and not changes.keys() & {
+            "transitions",
+            "mask",
+            "terminal",
+        }:
             # Under tracing, the constructor would copy the transitions to no effect.
             vars(changed)["transitions"] = self.transitions.astype(changed.rewards.dtype)
         return changed

@@ -1,7 +1,8 @@
 """What dense and sparse models have in common."""
 
 from collections import Counter
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 from jaxtyping import Array, Bool, Float
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from jaxpg.models._sparse import SparseMDP
 
 Names = tuple[str, ...] | None
+TerminalRewards = Literal["paid", "ignored"] | None
 # A sparse model within both limits is solved as a dense one.
 DENSE_STATES, DENSE_ENTRIES = 1024, 2**26
 
@@ -126,6 +128,18 @@ class Model(CheckedPytree):
         arrays = {"initial": self.initial, "mask": self._mask, "terminal": self._terminal}
         return arrays | {name: getattr(self, name) for name in Model._static}
 
+    def _arguments(self, changes: dict[str, Any]) -> dict[str, Any]:
+        """The constructor's arguments after the transitions, for `replace`."""
+        if changes.get("terminal_rewards") == "paid" and not changes.keys() & {
+            "rewards",
+            "terminal",
+        }:
+            raise ValueError(
+                "a model does not keep the rewards of its terminal states; give rewards or "
+                "terminal along with terminal_rewards='paid'."
+            )
+        return {"rewards": self._given_rewards()} | self._settings() | changes
+
     def _given_rewards(self) -> Array:
         return self.rewards if self.transition_rewards is None else self.transition_rewards
 
@@ -143,15 +157,26 @@ class Model(CheckedPytree):
 
 
 def checked_labels(
-    shape: tuple[int, ...], state_names: Any = None, action_names: Any = None, costs: Any = False
+    shape: tuple[int, ...],
+    stored: int,
+    state_names: Any = None,
+    action_names: Any = None,
+    costs: Any = False,
 ) -> tuple[Names, Names, bool]:
-    """The static part of a model whose rewards have this shape."""
+    """The static part of a model that was given in this shape, and has `stored` states."""
     states, actions = shape[-2:]
-    return (
-        _names("state", state_names, states),
-        _names("action", action_names, actions),
-        bool(costs),
-    )
+    names = _names("state", state_names, states)
+    if names and stored > states:
+        names = with_end_name(names)
+    return names, _names("action", action_names, actions), bool(costs)
+
+
+def with_end_name(names: Sequence[str]) -> tuple[str, ...]:
+    """`names`, and one more for an appended terminal state."""
+    name = "end"
+    while name in names:
+        name = f"({name})"
+    return (*names, name)
 
 
 def _names(kind: str, given: Any, count: int) -> Names:

@@ -9,12 +9,13 @@ from jaxtyping import Array, Float, Int
 
 from jaxpg.linalg._sparse import Hubs, SparseRows
 from jaxpg.models._arguments import stored_arrays, terminal_flags
-from jaxpg.models._checks import as_numbers, namespace
+from jaxpg.models._checks import as_numbers, is_traced, namespace
 from jaxpg.models._from_edges import pack, scipy_edges
 from jaxpg.models._mdp import MDP
-from jaxpg.models._model import Edges, Model, checked_labels
+from jaxpg.models._model import Edges, Model, TerminalRewards, checked_labels
 from jaxpg.models._packing import Overflow, as_floats, checked_successors, find_bands, own_states
 from jaxpg.models._tables import check_single
+from jaxpg.models._terminal_rewards import appended, check_unpaid
 
 
 class SparseMDP(Model):
@@ -24,7 +25,7 @@ class SparseMDP(Model):
         successors: state numbers `[S, A, K]`. Repeated successors add.
         probabilities: `[S, A, K]`. Fill short rows with zeros, whatever their successors.
         rewards: `[S]`, `[S, A]`, or `[S, A, K]` by transition.
-        initial, mask, terminal, labels: as for `MDP`.
+        initial, mask, terminal, terminal_rewards, labels: as for `MDP`.
 
     >>> mdp = SparseMDP([[[0, 1]], [[1, 1]]], [[[0.5, 0.5]], [[1.0, 0.0]]], [1.0, 0.0])
     >>> mdp.to_dense().transitions.tolist()
@@ -47,10 +48,10 @@ class SparseMDP(Model):
         initial: Any = None,
         mask: Any = None,
         terminal: Any = None,
-        **labels: Any,
+        **options: Any,
     ) -> None:
         successors, probabilities = checked_successors(successors, probabilities, batched=False)
-        self._build(successors, None, probabilities, rewards, initial, mask, terminal, **labels)
+        self._build(successors, None, probabilities, rewards, initial, mask, terminal, **options)
 
     @classmethod
     def batch(
@@ -83,7 +84,8 @@ class SparseMDP(Model):
         Args:
             reward: one for each edge, or a table `[S, A]`.
             shape: the numbers of states and actions, by default the least that hold the edges.
-            options: `initial`, `terminal` and labels, as for `MDP`.
+            options: `initial`, `terminal`, `terminal_rewards` and labels, as for `MDP`. An edge
+                out of a terminal state needs `terminal_rewards` if no other kind has its reward.
 
         >>> SparseMDP.from_edges([0, 0], [0, 1], [0, 1], [1.0, 1.0], [0.0, 5.0], terminal=[1])
         SparseMDP(states=2, actions=2, dtype=float64)
@@ -91,6 +93,11 @@ class SparseMDP(Model):
         *arrays, present = pack(state, action, successor, probability, reward, shape)
         mask = present if mask is None else as_numbers("mask", mask)
         mask = mask * present if mask.shape in (present.shape, ()) else mask
+        terminal, unchosen = options.get("terminal"), options.get("terminal_rewards") is None
+        if unchosen and terminal is not None and not is_traced(reward, terminal):
+            ends = terminal_flags(terminal, (), len(present))[np.asarray(state, int)]
+            if np.ndim(reward) == 1:
+                check_unpaid(np.asarray(reward), ends, ("edge",))
         return object.__new__(cls)._build(*arrays, **options | {"mask": mask})
 
     @classmethod
@@ -128,17 +135,22 @@ class SparseMDP(Model):
         initial: Any = None,
         mask: Any = None,
         terminal: Any = None,
+        *,
+        terminal_rewards: TerminalRewards = None,
         **labels: Any,
     ) -> Self:
-        arrays = stored_arrays(probabilities, rewards, initial, mask, terminal, sparse=True)
-        *lead, states, _, _ = successors.shape
+        given = (rewards, initial, mask, terminal, terminal_rewards)
+        arrays, shape = stored_arrays(probabilities, *given, sparse=True), successors.shape[:-1]
+        lead, states = shape[:-2], arrays[1].shape[-2]
         if terminal is not None:
-            ends = terminal_flags(terminal, tuple(lead), states)
-            successors = namespace(successors, ends).where(
-                ends[..., None, None], own_states(states), successors
-            )
+            ends, goals = terminal_flags(terminal, lead, shape[-2]), own_states(states)
+            if states > shape[-2]:
+                # Tails are numbered after the states, so they move up by one.
+                successors = appended(successors + (successors >= shape[-2]), len(lead))
+                ends, goals = appended(ends, len(lead), value=True), goals[-1]
+            successors = namespace(successors, ends).where(ends[..., None, None], goals, successors)
         bands = None if overflow else find_bands(successors)
-        static = (bands, *checked_labels(successors.shape[:-1], **labels))
+        static = (bands, *checked_labels(shape, states, **labels))
         columns = states + (0 if overflow is None else overflow.sizes.shape[-1])
         self._fill(as_floats(successors, columns), overflow, *arrays, *static)
         return self
@@ -154,7 +166,7 @@ class SparseMDP(Model):
         return self._probabilities
 
     def replace(self, **changes: Any) -> Self:
-        arguments: dict[str, Any] = {"rewards": self._given_rewards()} | self._settings() | changes
+        arguments = self._arguments(changes)
         if changes.keys() & {"successors", "probabilities"}:
             arrays = {"successors": self.successors, "probabilities": self.probabilities}
             return (self.batch if self.rewards.ndim == 3 else type(self))(**arrays | arguments)
@@ -163,7 +175,7 @@ class SparseMDP(Model):
         successors = namespace(self._successors).asarray(self._successors).astype(np.int32)
         same = (successors, self._overflow, self._probabilities)
         changed = object.__new__(type(self))._build(*same, **arguments)
-        if "terminal" not in changes:
+        if "terminal" not in changes and changed.num_states == self.num_states:
             vars(changed)["_bands"] = self._bands  # tracing would hide them
         return changed
 
