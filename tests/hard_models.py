@@ -83,7 +83,8 @@ def degenerate(seed, states=6, actions=3, *, paying_loops=True):
     if not paying_loops:
         rewards = -abs(rewards)
     terminal = rng.random(states) < rng.choice([0, 0.3])
-    return jaxpg.MDP(transitions, rewards, dyadic((states,), 3), mask, terminal), pi
+    start = dyadic((states,), 3)
+    return jaxpg.MDP(transitions, rewards, start, mask, terminal, terminal_rewards="ignored"), pi
 
 
 def stack(trees):
