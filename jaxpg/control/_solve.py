@@ -90,7 +90,7 @@ def _search(mdp: Model, criterion: Criterion) -> Solution:
             first, guess = in_chunks(approach_optimum, problem.transitions.nbytes)(problem)
         else:
             first = look_ahead(problem, *_sweeps(mdp))
-        search = iterate(type(criterion), given, first, choices, guess)
+        search = iterate(criterion.kind, given, first, choices, guess)
         solved, progress = search.solved, search.progress
         log_policy, steps = progress.log_policy, progress.steps
         worth = solved.rate if isinstance(criterion, Average) else solved.values

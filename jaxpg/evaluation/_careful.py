@@ -101,6 +101,7 @@ def _average(problem: Problem, elimination: Elimination, recurrent: Array) -> So
     gain_size = jnp.where(recurrent, problem.average(abs(payoffs)) + abs(gain), 0).max()
     return solved._replace(
         reference=reference,
+        gain_gaps=jnp.where(several, gain_gaps, 0),
         gain_noise=jnp.where(several, gain_size * crossings, 0),
         transient_visits=jnp.where(several & ~recurrent, left_times(problem.initial, counts), 0),
         gain_advantages=jnp.where(several, problem.centred(_step_changes(problem, gain_gaps)), 0),
@@ -156,7 +157,7 @@ def _substitute(
     advantages = problem.centred(surplus)
     mass = jnp.ones_like(rate)
     parts = (rate, relative, advantages, occupancy, magnitude, mass, elimination.ok)
-    return Solved(objective, relative, *parts), gaps
+    return Solved(objective, relative, *parts, gaps=gaps), gaps
 
 
 def _step_changes(problem: Problem, gaps: Array) -> Table:

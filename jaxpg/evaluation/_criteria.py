@@ -1,6 +1,6 @@
 """What a policy is judged by."""
 
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -33,6 +33,19 @@ class Criterion(CheckedPytree):
 
     def __init__(self, entropy: Any = None) -> None:
         self._fill(_checked_temperature(entropy))
+
+    def __new__(cls, *_arguments: Any, **_keywords: Any) -> Self:
+        if not issubclass(cls, KINDS):
+            raise TypeError(
+                f"{cls.__name__} is abstract; use Discounted, Average, Total or Horizon, or a "
+                "subclass of one."
+            )
+        return super().__new__(cls)
+
+    @property
+    def kind(self) -> type["Criterion"]:
+        """Which of the four this is, also for an instance of a subclass."""
+        return next(kind for kind in KINDS if isinstance(self, kind))
 
     def constants(self, dtype: Any) -> Constants:
         gamma, complement, valid = self._discount(dtype)
@@ -105,6 +118,9 @@ class Horizon(Criterion):
     def _discount(self, dtype: Any) -> tuple[Array, Array, Array]:
         gamma = _scalar("gamma", self.gamma, dtype)
         return gamma, 1 - gamma, (gamma >= 0) & (gamma <= 1)
+
+
+KINDS = (Discounted, Average, Total, Horizon)
 
 
 def time_steps(criterion: Criterion) -> int | None:

@@ -76,7 +76,7 @@ def analyse(mdp: Model, table: Array, criterion: Criterion) -> Analysis:
     if isinstance(criterion, Horizon):
         problem, solved = solve_horizon(given, criterion.steps)
     else:
-        problem, solved = prepare(given)[0], solve_stationary(type(criterion), given)
+        problem, solved = prepare(given)[0], solve_stationary(criterion.kind, given)
     return report(criterion, problem, solved)
 
 

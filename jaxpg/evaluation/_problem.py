@@ -120,6 +120,9 @@ class Solved(NamedTuple):
     ok: Array
     noise: Any = None  # a generous estimate of the error in a state's advantages, in eps
     backup: Any = None  # a Backup
+    # The careful solver's relative[i] − relative[j], and the same for the gain, with all digits.
+    gaps: Any = None
+    gain_gaps: Any = None
     deflation: Any = None  # how a sparse chain was deflated
     # Average and Total: one state of each closed class, or none if there was no need to find it.
     reference: Any = None

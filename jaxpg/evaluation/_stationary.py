@@ -37,7 +37,10 @@ def solve_frozen(kind: type[Criterion], given: Problem, hint: Hint | None = None
     if given.is_sparse:
         return in_chunks(partial(solve_iteratively, kind), given.transitions.nbytes)(given, hint)
     solved, valid = solve_fast(kind, given)
-    careful = partial(solve_carefully, kind)
+
+    def careful(given: Problem) -> Solved:
+        return solve_carefully(kind, given)._replace(gaps=None, gain_gaps=None)
+
     return redo_where(valid & ~solved.ok, careful, (given,), solved, 4 * given.transitions.nbytes)
 
 
