@@ -8,6 +8,7 @@ import jax
 from typer import Option
 
 from jaxpg.cli._options import count
+from jaxpg.io._memory import free_memory
 
 MOST_DEVICES = 1024
 
@@ -32,12 +33,10 @@ def devices_option() -> Any:
 
 def chosen_devices(wanted: int | None, chunks: int, bytes_each: int) -> tuple[Any, ...]:
     """As many as have a chunk to work on. Those of a CPU also have to share its memory."""
-    import psutil
-
     found = jax.local_devices()
     if (wanted or 0) > len(found):
         raise ValueError(f"--devices is {wanted}; give at most the {len(found)} of this host.")
     most = min(wanted or len(found), chunks)
     if jax.default_backend() == "cpu":
-        most = min(most, psutil.virtual_memory().available // (2 * bytes_each))
+        most = min(most, free_memory() // (2 * bytes_each))
     return tuple(found[: max(most, 1)])
