@@ -7,9 +7,12 @@ from types import SimpleNamespace
 import gymnasium
 import numpy as np
 import pytest
+from gymnasium.envs.toy_text import FrozenLakeEnv
+from gymnasium.spaces import Discrete
 from numpy.testing import assert_allclose
 
 from jaxpg import SparseMDP, from_gymnasium, load
+from tests.test_libraries import optimal_values
 
 CASES = Path(__file__).parent / "data" / "cases"
 TAXI = next(name for name in gymnasium.registry if name.startswith("Taxi"))
@@ -130,6 +133,77 @@ def test_actions_without_outcomes_are_forbidden():
     assert from_gymnasium(SimpleNamespace(P=table)).mask.tolist() == [[True, False], [False, True]]
 
 
+def test_the_start_may_be_named_isd():
+    moves = [[max(state - 1, 0), min(state + 1, 4)] for state in range(5)]
+    table = [[[(1, to, -1, to == 4)] for to in row] for row in moves]
+    mdp = from_gymnasium(SimpleNamespace(P=table, isd=np.eye(5)[0]))
+    assert np.asarray(mdp.initial) @ optimal_values(mdp, gamma=1) == -4
+
+
+@pytest.mark.parametrize("shift", [0, 1], ids=["keyed from 0", "keyed as the spaces"])
+def test_spaces_that_do_not_start_at_zero_give_names(shift):
+    a, b, left = 5 * shift, 5 * shift + 1, -shift
+    table = {
+        a: {left: [(1.0, a, 1, True)], left + 1: [(1.0, b, 2, False)]},
+        b: {left + 1: [(1.0, a, 3, False)]},
+    }
+    spaces = {"observation_space": Discrete(2, start=5), "action_space": Discrete(2, start=-1)}
+    mdp = from_gymnasium(SimpleNamespace(P=table, isd=[0, 1], **spaces))
+    assert (mdp.state_names, mdp.action_names) == (("5", "6", "end"), ("-1", "0"))
+    assert mdp.rewards.tolist() == [[1, 2], [0, 3], [0, 0]] and mdp.initial.tolist() == [0, 1, 0]
+    assert mdp.edges().successor.tolist()[:3] == [2, 1, 0]
+
+
+def lake():
+    return gymnasium.make("FrozenLake-v1")
+
+
+class ActionMasker(gymnasium.Wrapper):
+    def action_masks(self):
+        return np.ones(4, bool)
+
+
+class Toll(gymnasium.Wrapper):
+    def step(self, action):
+        state, reward, *rest = self.env.step(action)
+        return state, reward - 1, *rest
+
+
+class TimeLimit(Toll):
+    """Only the name is harmless."""
+
+    step = Toll.step
+
+
+class LateStart(FrozenLakeEnv):
+    def reset(self, **options):
+        self.s = 14
+        return self.s, {}
+
+
+class Windy(FrozenLakeEnv):
+    def step(self, action):
+        return super().step(0)
+
+
+class SmallLake(FrozenLakeEnv):
+    def __init__(self):
+        super().__init__(map_name="4x4")
+
+
+def patched():
+    env = lake()
+    env.unwrapped.step = lambda action: (0, 0, True, False, {})
+    return env
+
+
+def test_wrappers_and_subclasses_that_change_nothing_are_read():
+    wrappers = gymnasium.wrappers
+    wrapped = wrappers.RecordEpisodeStatistics(wrappers.FlattenObservation(ActionMasker(lake())))
+    for env in (wrapped, SmallLake()):
+        assert_same_values(from_gymnasium(env), lake().unwrapped.P)
+
+
 def with_outcomes(*outcomes):
     return SimpleNamespace(P={0: {0: list(outcomes)}})
 
@@ -144,6 +218,17 @@ def with_outcomes(*outcomes):
             lambda: gymnasium.wrappers.ClipReward(gymnasium.make("CliffWalking-v1"), -1, 0),
             "wrapper ClipReward",
         ),
+        (lambda: ActionMasker(Toll(lake())), "wrapper Toll overrides step"),
+        (lambda: TimeLimit(lake()), "wrapper TimeLimit overrides step"),
+        (
+            lambda: gymnasium.wrappers.MaxAndSkipObservation(
+                gymnasium.wrappers.FlattenObservation(lake())
+            ),
+            "wrapper MaxAndSkipObservation overrides step",
+        ),
+        (lambda: ActionMasker(Windy()), "Windy overrides the step of FrozenLakeEnv"),
+        (LateStart, "LateStart overrides the reset of FrozenLakeEnv"),
+        (patched, "this FrozenLakeEnv overrides the step"),
         (lambda: with_outcomes((1.0, 0, 0)), "must list tuples"),
         (lambda: with_outcomes((1.0, -1, 0, False)), r"P\[0\]\[0\] leads to state -1"),
         (lambda: with_outcomes((2, 0, 1, False), (-1, 0, 1, False)), "probability -1"),

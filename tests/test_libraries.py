@@ -25,13 +25,13 @@ Q, R = P.swapaxes(0, 1), np.array([[5.0, 10], [-1, -np.inf], [0, -4]])
 QUANTECON_VALUES = [19.10112359550562, 7.517216382747372, 10.112359550561797]
 
 
-def optimal_values(mdp):
+def optimal_values(mdp, gamma=GAMMA):
     """Value iteration on the edges, which needs no compiling."""
     state, action, successor, probability, reward = mdp.edges()
     values = np.zeros(mdp.num_states)
     for _ in range(400):
         q_values = np.where(mdp.mask, 0, -np.inf)
-        np.add.at(q_values, (state, action), probability * (reward + GAMMA * values[successor]))
+        np.add.at(q_values, (state, action), probability * (reward + gamma * values[successor]))
         values = q_values.max(1)
     return values
 

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from jaxpg.io._assembly import assemble
+from jaxpg.io._overrides import check_described
 from jaxpg.io._terminated import end_episodes
 from jaxpg.models._arguments import start_distribution
-from jaxpg.models._model import Edges, Model, TerminalRewards
+from jaxpg.models._model import Edges, Model, TerminalRewards, with_end_name
 
 _OUTCOME = np.dtype(
     [
@@ -35,6 +36,7 @@ def from_gymnasium(
     A state that is only ever entered with `done` becomes terminal. If one is entered both with and
     without it, the outcomes that end the episode lead to one appended terminal state instead.
     Repeated outcomes add; if dense, they pay their mean. A time limit is not part of the model.
+    If a `Discrete` space does not start at 0, its numbers become names.
 
     Args:
         env: an environment, or the id of one.
@@ -51,14 +53,16 @@ def from_gymnasium(
     if options:
         raise ValueError(f"{', '.join(options)} can only go with an id; pass it to gymnasium.make.")
     source = _with_table(env)
-    states, outcomes = len(source.P), _outcomes(source.P)
+    spaces = [getattr(source, f"{kind}_space", None) for kind in ("observation", "action")]
+    edges, done, actions = _outcomes(source.P, *spaces)
+    states = len(source.P)
     start = getattr(source, "initial_state_distrib", None)
+    start = getattr(source, "isd", None) if start is None else start
     initial = start_distribution(start, (), states, np.dtype(np.float64))
-    edges = Edges(*(outcomes[name] for name in Edges._fields))
-    edges, terminal = end_episodes(edges, outcomes["done"], (initial > 0) & (start is not None))
+    edges, terminal = end_episodes(edges, done, (initial > 0) & (start is not None))
     if terminal_rewards != "paid":
         edges = Edges(*(vector[~terminal[edges.state]] for vector in edges))
-    actions = max(action for _, row in _numbered(source.P) for action, _ in _numbered(row)) + 1
+    names = _names(spaces[0], states)
     return assemble(
         edges,
         (len(terminal), actions),
@@ -66,6 +70,8 @@ def from_gymnasium(
         initial=np.pad(initial, (0, len(terminal) - states)),
         terminal=terminal,
         terminal_rewards=terminal_rewards,
+        state_names=names and with_end_name(names)[: len(terminal)],
+        action_names=_names(spaces[1], actions),
     )
 
 
@@ -85,21 +91,12 @@ def _make(name: str, options: dict[str, Any]) -> Any:
 def _with_table(env: Any) -> Any:
     """The innermost environment, provided that its table describes `env`."""
     source = getattr(env, "unwrapped", env)
-    name = type(source).__name__
     if not isinstance(getattr(source, "P", None), Mapping | Sequence) or not source.P:
         raise ValueError(
-            f"{name} has no transition table P; use an environment that has one, such as "
-            "FrozenLake, CliffWalking or Taxi."
+            f"{type(source).__name__} has no transition table P; use an environment that has one, "
+            "such as FrozenLake, CliffWalking or Taxi."
         )
-    if getattr(source, "fickle_passenger", False):
-        raise ValueError(f"the table of {name} omits the fickle passenger; make it without one.")
-    while env is not source and hasattr(env, "env"):
-        if any(word in kind.__name__ for kind in type(env).mro() for word in ("Reward", "Action")):
-            raise ValueError(
-                f"the table of {name} omits what the wrapper {type(env).__name__} does; "
-                "pass env.unwrapped, and change the model with replace."
-            )
-        env = env.env
+    check_described(env, source)
     return source
 
 
@@ -107,14 +104,30 @@ def _numbered(entries: Any) -> Iterable[tuple[Any, Any]]:
     return entries.items() if isinstance(entries, Mapping) else enumerate(entries)
 
 
-def _outcomes(table: Any) -> np.ndarray:
-    """Every outcome that can happen, as a record."""
+def _names(space: Any, count: int) -> list[str] | None:
+    """The environment's own numbers, unless they start at 0 as a model's do."""
+    start = int(getattr(space, "start", 0)) if hasattr(space, "n") else 0
+    return [str(start + number) for number in range(count)] if start else None
+
+
+def _first(numbers: Any, space: Any) -> int:
+    """The start of a `Discrete` space, if the table counts from there, and otherwise 0."""
+    start, size = getattr(space, "start", 0), getattr(space, "n", 0)
+    return int(start) if size and start <= min(numbers) and max(numbers) < start + size else 0
+
+
+def _outcomes(table: Any, observations: Any, actions: Any) -> tuple[Edges, np.ndarray, int]:
+    """The outcomes that can happen, counted from 0; which are done; and the number of actions."""
     whole = operator.index
     try:
-        records = [
-            (whole(state), whole(action), probability, whole(successor), reward, done)
+        rows = [
+            (whole(state), whole(action), listed)
             for state, row in _numbered(table)
             for action, listed in _numbered(row)
+        ]
+        records = [
+            (state, action, probability, whole(successor), reward, done)
+            for state, action, listed in rows
             for probability, successor, reward, done in listed
         ]
         outcomes = np.array(records, _OUTCOME)
@@ -126,13 +139,16 @@ def _outcomes(table: Any) -> np.ndarray:
     outcomes = outcomes[outcomes["probability"] != 0]
     if not outcomes.size:
         raise ValueError("P lists no outcomes; give every state at least one action.")
-    ends = np.stack([outcomes["state"], outcomes["successor"]])
-    wrong = ((ends < 0) | (ends >= len(table))).any(0) | (outcomes["action"] < 0)
-    for state, action, probability, successor, *_ in outcomes[
-        wrong | ~(outcomes["probability"] > 0)
-    ]:
+    listed_states, listed_actions, _ = zip(*rows, strict=True)
+    first, first_action = _first(listed_states, observations), _first(listed_actions, actions)
+    ends = np.stack([outcomes["state"], outcomes["successor"]]) - first
+    chosen, chances = outcomes["action"] - first_action, outcomes["probability"]
+    wrong = ((ends < 0) | (ends >= len(table))).any(0) | (chosen < 0) | ~(chances > 0)
+    for state, action, probability, successor, *_ in outcomes[wrong]:
         raise ValueError(
             f"P[{state}][{action}] leads to state {successor} with probability {probability}; use "
-            f"states from 0 to {len(table) - 1}, actions from 0 and probabilities from 0 to 1."
+            f"states from {first} to {first + len(table) - 1}, actions from {first_action} and "
+            "probabilities from 0 to 1."
         )
-    return outcomes
+    edges = Edges(ends[0], chosen, ends[1], chances, outcomes["reward"])
+    return edges, outcomes["done"], max(listed_actions) + 1 - first_action
