@@ -127,12 +127,12 @@ def river_swim(states: int = 6) -> MDP:
 def baxter_bartlett() -> MDP:
     """The three states A, B and C of Baxter, Bartlett and Weaver (2001), meant for `Average`.
 
-    Only C pays. Action 0 leads there with probability 0.2 and action 1 with 0.8, which is the best
-    gain. Otherwise B leads to A, and the others to B.
+    Arriving in C pays 1. Action 0 leads there with probability 0.2 and action 1 with 0.8, which is
+    the best gain. Otherwise B leads to A, and the others to B.
     """
     to_c = np.array([0.2, 0.8])[:, None]
     transitions = to_c * np.eye(3)[2] + (1 - to_c) * _certain(np.array([1, 0, 1]))[:, None]
-    return MDP(transitions, [0.0, 0.0, 1.0])
+    return MDP(transitions, np.broadcast_to([0.0, 0.0, 1.0], transitions.shape))
 
 
 def baxter_bartlett_features() -> Float[Array, "3 2"]:

@@ -99,6 +99,18 @@ def test_baxter_bartlett_gain_runs_from_a_fifth_to_four_fifths():
         assert_allclose(result.objective, gain)
 
 
+def test_baxter_bartlett_pays_on_arrival_so_gpomdp_sees_one_step_ahead():
+    """At β = 0, GPOMDP credits an action with the reward of the state that it leads to."""
+    mdp, policy = (
+        examples.baxter_bartlett(),
+        policies.log_linear(examples.baxter_bartlett_features()),
+    )
+    assert_allclose(mdp.rewards, [[0.2, 0.8]] * 3)
+    problem = (mdp, policy, np.array([[1.0, -1.0]] * 2), jaxpg.Average())
+    exact, myopic = jaxpg.policy_gradient(*problem), jaxpg.critic_gradient(*problem, mdp.rewards)
+    assert_allclose(np.linalg.norm(myopic - exact) / np.linalg.norm(exact), 0.077, atol=5e-4)
+
+
 def test_chain_meets_proposition_4_1_of_agarwal_et_al():
     length = 20
     mdp, gamma = examples.chain(length), length / (length + 1)
