@@ -18,7 +18,7 @@ from jaxpg.linalg._banded import Chain, for_iteration
 from jaxpg.linalg._derivatives import poison
 from jaxpg.linalg._graph import most_passes
 from jaxpg.linalg._grounded import Vector
-from jaxpg.linalg._iteration import Equation, Iterate, Linear, iterate
+from jaxpg.linalg._iteration import TARGET, Equation, Iterate, Linear, iterate
 from jaxpg.linalg._products import numbering
 from jaxpg.linalg._scatter import add_at
 from jaxpg.linalg._sparse import SparseRows
@@ -33,10 +33,10 @@ class Deflation(NamedTuple):
     def times(self, vector: Vector) -> Array:
         return self.lift.astype(vector.dtype) * vector[self.homes]
 
-    def left_times(self, vector: Vector) -> Vector:
+    def left_times(self, vector: Vector, *, accurate: bool = False) -> Vector:
         lifted = self.lift.astype(vector.dtype) * vector
         if self.homes.ndim:
-            return add_at(len(vector), self.homes, lifted, None)
+            return add_at(len(vector), self.homes, lifted, abs(lifted).sum() if accurate else None)
         return (numbering(vector) == self.homes).astype(vector.dtype) * lifted.sum()
 
 
@@ -86,8 +86,14 @@ def solve_forward(moves: Chain, deflation: Deflation | None, right: Vector) -> I
     """y A = right."""
 
     def misfit(y: Vector) -> tuple[Vector, Array]:
-        added = right - (0 if deflation is None else deflation.left_times(y))
-        return _measured_flow(added + y @ moves - y, abs(y) + abs(added))
+        if deflation is None:
+            return _measured_flow(right + y @ moves - y, abs(y) + abs(right))
+        totals = deflation.left_times(y, accurate=True)
+        added = right - totals
+        misfit = added + y @ moves - y
+        # A home's equation holds its class's total, whose rounding can dwarf every entry of y.
+        rounding = TARGET * jnp.finfo(y.dtype).eps * abs(totals)
+        return _measured_flow(jnp.where(abs(misfit) <= rounding, 0, misfit), abs(y) + abs(added))
 
     step, rough = (_forward_step(moves, deflation, x) for x in (right.dtype, jnp.float32))
     return iterate(Equation(misfit, step, rough, most_passes(moves)), right)
