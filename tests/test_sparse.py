@@ -15,6 +15,7 @@ from jaxpg.control import _sweeps
 from jaxpg.evaluation._problem import pose, prepare
 from jaxpg.gradients._setting import Setting
 from jaxpg.gradients._update import Update
+from jaxpg.linalg._deflated import Deflation, solve_forward
 from tests import sparse_models as models
 from tests.sparse_models import ACTIONS, STATES, member
 
@@ -97,11 +98,13 @@ def test_sampled_cycles_start_from_the_likeliest_state():
     """Most states of a queue are never seen, so cycles from them would miss the whole gradient."""
     course = jax.jit(lambda mdp: Setting(mdp, jnp.asarray(PI), Average(), Update()).course[2:])
     for name, classes in (
-        ("queue", [slice(None)]),
+        ("queue", [np.arange(STATES)]),
+        ("cycle", [np.arange(STATES)]),  # all tied
         ("two classes", np.split(np.arange(STATES), 2)),
     ):
         visits, renewals = map(np.asarray, course(model(name)))
-        assert visits[renewals].tolist() == [visits[states].max() for states in classes]
+        first = [states[visits[states] > 0.9686 * visits[states].max()][0] for states in classes]
+        assert np.flatnonzero(renewals).tolist() == first
 
 
 @pytest.mark.parametrize("name", ["random", "periodic", "cycle", "reset"])
@@ -205,6 +208,17 @@ def test_derivatives_of_every_result_in_the_policy_and_the_model(criterion):
 
     differences = [(summary(step)[0] - summary(-step)[0]) / 2e-5 for step in 1e-5 * np.eye(2)]
     assert_allclose(summary(np.zeros(2))[1], differences, rtol=1e-6)
+
+
+def test_flow_from_one_state_converges_when_it_spreads_thinly():
+    """As in derivatives of the occupancy. The rounding of the source exceeds that of any share."""
+    chain, source = model("random").chain(PI), np.eye(1, STATES)[0]
+    deflation = Deflation(jnp.zeros(STATES, "int32"), jnp.ones(STATES))
+    expected = models.long_run(model("random"), PI)[2]
+    for size in np.linspace(1, 2, 20):
+        found = solve_forward(chain, deflation, size * source)
+        assert found.residual < 8 * np.finfo(float).eps
+        assert_close([found.solution], [size * expected], 1e-13)
 
 
 def test_second_derivative():

@@ -1,19 +1,26 @@
 """What an update means under each criterion: where episodes end, and what each step earns."""
 
+import math
 from functools import cached_property
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array
 
 from jaxpg.evaluation._criteria import Average, Criterion, Horizon, Total, time_steps
 from jaxpg.evaluation._evaluate import Analysis, analyse
 from jaxpg.gradients._update import Update
+from jaxpg.linalg._careful import reachability
 from jaxpg.linalg._derivatives import poison
-from jaxpg.linalg._products import one_largest
+from jaxpg.linalg._products import mixture, numbering
 from jaxpg.models._model import Model
-from jaxpg.models._tables import condition
+from jaxpg.models._tables import condition, normalised_rows
+
+# States with this share of the most visits count as tied. Rounding would decide a true tie, so the
+# line is drawn at an irrational number, which no ordinary model meets.
+NEAR_TIE = 1 - math.pi / 100
 
 
 class Course(NamedTuple):
@@ -30,6 +37,31 @@ def conditioned(mdp: Model, table: Array) -> tuple[Array, Array, Array]:
     tables = table.reshape(-1, *mdp.rewards.shape)
     pi, mass, valid = jax.vmap(condition, (0, None, None))(tables, mdp.mask, mdp.terminal)
     return pi, mass, valid.all()
+
+
+def _renewal_states(analysis: Analysis) -> Array:
+    """In each closed class, the first state that is visited about as often as any other."""
+    visits, classes = lax.stop_gradient(analysis.solved.occupancy), _closed_class(analysis)
+    states, numbers = len(visits), numbering(visits)
+    most = jax.ops.segment_max(visits, classes, states)[classes]
+    candidates = jnp.where(visits >= NEAR_TIE * most, numbers, states)
+    first = jax.ops.segment_min(candidates, classes, states)[classes]
+    # No cycle starts in a class that is never entered, so any of its states will do.
+    return jnp.where(most > 0, numbers == first, analysis.solved.reference)
+
+
+def _closed_class(analysis: Analysis) -> Array:
+    """A label that the states of a closed class share. Those of transient states mean nothing."""
+    problem, reference = analysis.problem, analysis.solved.reference
+    if problem.is_sparse:
+        return analysis.solved.deflation.homes
+
+    def several() -> Array:
+        rows = normalised_rows(problem.transitions, problem.mask)[0]
+        steps = mixture((problem.pi > 0).astype(rows.dtype), rows) > 0
+        return lax.argmax(reachability(steps) & reference, 1, jnp.int32)
+
+    return lax.cond(reference.sum() > 1, several, lambda: jnp.zeros(len(reference), jnp.int32))
 
 
 class Setting:
@@ -80,9 +112,8 @@ class Setting:
         return jax.tree.map(lambda a, b: jnp.where(endless, a, b), cycles, episodes)
 
     def _cycles(self, analysis: Analysis) -> Course:
-        visits, reference = analysis.solved.occupancy, analysis.solved.reference
-        renewals = jnp.where(reference.any(), reference, one_largest(visits))
-        return Course(self.mdp.terminal, self.valid & analysis.has_gradient, visits, renewals)
+        ok = self.valid & analysis.has_gradient
+        return Course(self.mdp.terminal, ok, analysis.solved.occupancy, _renewal_states(analysis))
 
     @cached_property
     def offsets(self) -> Array:
