@@ -1,6 +1,7 @@
 """The `jaxpg` command."""
 
 import gc
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -13,6 +14,7 @@ from jaxpg.cli._options import with_shared_flags
 from jaxpg.cli._output import printable
 from jaxpg.cli._solve import solve
 from jaxpg.cli._verify import verify
+from jaxpg.io._atomic import on_interrupt
 
 BAD_INPUT = 2
 
@@ -36,10 +38,16 @@ for command in (verify, evaluate, solve, optimize):
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
-    if arguments is None:
-        arguments = sys.argv[1:]
-        # The process is ours. Searching its modules for garbage would take a tenth of a short run.
-        gc.freeze()
+    if arguments is not None:
+        return _run(arguments)
+    # The process is ours. Searching its modules for garbage would take a tenth of a short run.
+    gc.freeze()
+    # Python would see Ctrl-C only after XLA's compilation or loop. The system acts at once.
+    with on_interrupt(signal.SIG_DFL, instead_of=signal.default_int_handler):
+        return _run(sys.argv[1:])
+
+
+def _run(arguments: Sequence[str]) -> int:
     try:
         return app(list(arguments) or ["--help"], prog_name="jaxpg", standalone_mode=False) or 0
     except typer.TyperException as error:
