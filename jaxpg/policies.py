@@ -15,6 +15,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from jaxpg.linalg._products import matmul
+from jaxpg.models._alignment import Axis, aligned, is_pandas
 from jaxpg.models._checks import as_numbers, check_count, float_dtype, is_traced, refuse
 
 __all__ = ["aliased", "direct", "escort", "log_linear", "mlp", "mlp_params"]
@@ -91,7 +92,7 @@ def aliased(
     >>> aliased([0, 1, 0])(jnp.array([[0.0, 0.0], [0.0, -jnp.inf]])).tolist()
     [[0.5, 0.5], [1.0, 0.0], [0.5, 0.5]]
     """
-    observations = as_numbers("observations", observations)
+    observations = _by_state("observations", observations)
     if observations.ndim != 1 or not jnp.issubdtype(observations.dtype, jnp.integer):
         raise ValueError(
             f"observations has shape {observations.shape} and dtype {observations.dtype}; "
@@ -169,8 +170,21 @@ def mlp_params(
     ]
 
 
+def _by_state(name: str, value: Any) -> Any:
+    """A policy does not see its model, so it can follow labels only if they are state numbers."""
+    if is_pandas(value):
+        try:
+            value = aligned(name, value, Axis("state", len(value)))
+        except ValueError as error:
+            raise ValueError(
+                f"{name} must hold numbers, in rows labelled by state number; for named states, "
+                f"pass {name}.loc[list(mdp.state_names)].to_numpy()."
+            ) from error
+    return as_numbers(name, value)
+
+
 def _checked_features(features: Any, layouts: dict[int, str]) -> Array:
-    features = as_numbers("features", features)
+    features = _by_state("features", features)
     if features.ndim not in layouts:
         wanted = " or ".join(layouts.values())
         raise ValueError(f"features has shape {features.shape}; give an array {wanted}.")

@@ -67,9 +67,23 @@ def test_toolbox_rewards_with_as_many_actions_as_states(form):
     assert from_mdptoolbox(form([np.eye(2)] * 2), [3, 4]).rewards.tolist() == [[3, 3], [4, 4]]
 
 
+def test_the_layout_of_r_and_matlab():
+    rows = [
+        [[0.6, 1], [0.4, 0], [0, 0]],
+        [[0, 0.9], [0.7, 0.1], [0.3, 0]],
+        [[0, 0.8], [0, 0], [1, 0.2]],
+    ]
+    mdp = from_mdptoolbox(rows, [[6, 2], [3, 1], [0, -2]])
+    assert_allclose(optimal_values(mdp)[0], 5820 / 127, rtol=1e-12)
+    mdp = from_mdptoolbox(np.moveaxis(P, 0, 2), np.moveaxis(BY_TRANSITION[0], 0, 2))
+    assert_allclose(optimal_values(mdp), BY_TRANSITION[1], rtol=1e-12)
+
+
 @pytest.mark.parametrize(
     ("transitions", "rewards", "message"),
     [
+        (np.moveaxis(P[[0, 1, 1]], 0, 2), BY_STATE[0], r"if P is \[S, S, A\].*moveaxis\(P, 2, 0\)"),
+        (sparse_list(P.swapaxes(1, 2)), BY_STATE[0], "not the rows; transpose each matrix.$"),
         (Q, BY_PAIR[0], r"P holds shapes \[\(2, 3\)\].*For \[S, A, S\], use MDP"),
         (P[0], BY_STATE[0], r"P has shape \(3, 3\)"),
         (None, BY_STATE[0], r"P has shape \(\)"),

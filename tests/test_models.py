@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy import stats
+from scipy import sparse, stats
 
 import jaxpg
 from tests.hard_models import stack
@@ -94,6 +94,12 @@ MDP = jaxpg.MDP(P, R)
 DISCOUNTED = jaxpg.Discounted(0.9)
 BAD_FORMS = {
     r"looks like \[A, S, S\]": lambda: jaxpg.MDP(P.swapaxes(0, 1), R),
+    r"looks like \[S, S, A\]": lambda: jaxpg.MDP(P.swapaxes(1, 2), R),
+    r"axis 1 sums to 1.*\[S, S, A\]": lambda: jaxpg.MDP(P[:, [0, 1, 1]].swapaxes(1, 2), R[:, 0]),
+    "axis 0 sums to 1, so it holds the next state": lambda: jaxpg.MDP(P.T, R),
+    r"transitions has masked.*filled\(0\)": lambda: jaxpg.MDP(np.ma.masked_less(P, 0.2), R),
+    "initial has masked": lambda: jaxpg.MDP(P, R, [1, 0, np.ma.masked]),
+    "pi has masked": lambda: jaxpg.evaluate(MDP, np.ma.masked_equal([0, 1, 0], 1), DISCOUNTED),
     "use MDP.batch": lambda: jaxpg.MDP(P[None], R[None]),
     "at least one of each": lambda: jaxpg.MDP(np.zeros((0, 2, 0)), R),
     "transitions is ragged": lambda: jaxpg.MDP([[[1]], [[0.5, 0.5]]], R),
@@ -155,6 +161,30 @@ def test_terminal_states_absorb_earn_nothing_and_ignore_the_policy(terminal):
     assert_array_equal(mdp.chain([0, 0, 0])[2], [0, 0, 1])
     assert result.values[2] == 0 and not result.q_values[2].any()
     assert_allclose(result.occupancy.sum(), 10)
+
+
+def test_a_masked_reward_forbids_its_action():
+    rewards, edges = np.ma.array(R, mask=~GOOD["mask"]), np.nonzero(P)
+    for mdp in (
+        jaxpg.MDP(np.ma.array(P), rewards),
+        jaxpg.MDP(P, list(rewards.astype(int))),
+        jaxpg.SparseMDP.from_edges(*edges, P[edges], rewards[edges[:2]]),
+        jaxpg.SparseMDP.from_scipy([sparse.csr_array(P[:, a]) for a in range(2)], rewards),
+        jaxpg.from_mdptoolbox(P.swapaxes(0, 1), rewards),
+    ):
+        assert_array_equal(mdp.mask, GOOD["mask"])
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_a_softmax_in_16_bits_is_rescaled(dtype):
+    pi = jax.nn.softmax(jnp.array([[0.3, 1.4], [2.2, -1], [0.1, 0.9]], dtype))
+    table = np.array(pi, float)
+    assert abs(table.sum(1) - 1).max() > 1e-4
+    expected = np.einsum("sa,sat->st", table / table.sum(1, keepdims=True), P)
+    for chain in (MDP.chain, jax.jit(MDP.chain)):
+        assert_allclose(chain(pi), expected, rtol=1e-6)
+    with pytest.raises(ValueError, match=r"sums to 1\.1"):
+        MDP.chain(jnp.full((3, 2), 0.56, dtype))
 
 
 def test_replace_checks_and_keeps_rewards_by_transition():

@@ -49,10 +49,15 @@ def test_a_round_trip_keeps_everything():
     )
 
 
-def test_both_layouts_of_scipy_matrices():
+def test_every_layout_of_scipy_matrices():
     by_action = [sparse.csc_array(DENSE[:, action]) for action in range(2)]
-    for matrices in (by_action, sparse.coo_matrix(DENSE.reshape(6, 3))):
-        mdp = SparseMDP.from_scipy(matrices, [1.0, 2.0, 3.0], initial=2)
+    by_state = sparse.coo_matrix(DENSE.reshape(6, 3))
+    for order, matrices in {
+        None: by_action,
+        "state": by_state,
+        "action": sparse.vstack(by_action),
+    }.items():
+        mdp = SparseMDP.from_scipy(matrices, [1.0, 2.0, 3.0], initial=2, stacked_by=order)
         assert_array_equal(mdp.to_dense().transitions, DENSE)
         assert mdp.rewards.tolist() == [[1, 1], [2, 2], [3, 3]]
 
@@ -138,6 +143,7 @@ def changed(array, index, value):
         (lambda: SparseMDP.from_edges([0, 0], [0, 0], [0, 0], [2.0, -1], [0, 0]), "edge 1 is -1"),
         (lambda: SparseMDP.from_edges([0], [0], [10**12], [1.0], [0.0]), "without gaps"),
         (lambda: SparseMDP.from_edges([0], [-1], [0], [1.0], [0.0]), "action at edge 0 is -1"),
+        (lambda: SparseMDP.from_scipy(sparse.eye(6, 3), [0] * 3), "pass stacked_by='state' if"),
         (lambda: SparseMDP.from_scipy(DENSE, REWARDS), "for arrays, use MDP"),
         (lambda: MDP(DENSE, REWARDS, state_names=["a", "b"]), "one for each of 3 states"),
         (lambda: MDP(DENSE, REWARDS, action_names=["a", "a"]), "'a' more than once"),

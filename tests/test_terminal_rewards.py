@@ -73,6 +73,7 @@ def test_only_an_unclear_reward_is_refused():
         MDP(P, 0 * R, terminal=ENDS).replace(terminal_rewards="paid")
 
 
+@pytest.mark.slow
 def test_a_start_in_a_terminal_state_is_paid_under_each_criterion():
     with jax.enable_x64(False):
         mdp = MDP(P, R, 2, terminal=ENDS, terminal_rewards="paid")

@@ -9,6 +9,7 @@ from jaxtyping import Array, Float
 from jaxpg.evaluation._criteria import Average, Criterion, Discounted
 from jaxpg.evaluation._evaluate import evaluate
 from jaxpg.linalg._sparse import SparseRows
+from jaxpg.models._alignment import Axis, aligned, chain_states, is_pandas
 from jaxpg.models._checks import as_numbers, checked_distributions, float_dtype, is_traced
 from jaxpg.models._mdp import MDP
 from jaxpg.models._model import Model
@@ -21,6 +22,7 @@ def stationary_distribution(chain: Any, initial: Any = None) -> Float[Array, " S
     `initial`, a state or a distribution, matters only if there are several closed classes.
     Each probability is accurate relative to its own size. The result is NaN if it is not.
     A SciPy sparse matrix, or the chain of a `SparseMDP`, is solved as a sparse model is.
+    A DataFrame's columns are matched to its rows by label, and the result follows its rows.
 
     >>> stationary_distribution([[0.0, 1.0], [1.0, 0.0]]).tolist()
     [0.5, 0.5]
@@ -50,6 +52,12 @@ def _occupancy(chain: Any, initial: Any, criterion: Criterion) -> Array:
 
 
 def _dense_model(chain: Any, initial: Any) -> MDP:
+    if is_pandas(chain):
+        # The model goes without names, since they would be part of what is compiled.
+        names = chain_states("chain", chain)
+        states = Axis("state", len(names or chain), names)
+        chain = aligned("chain", chain, states, states, partial=True)
+        initial = aligned("initial", initial, states, partial=True)
     chain = as_numbers("chain", chain)
     if chain.ndim != 2 or not 0 < chain.shape[0] == chain.shape[1]:
         raise ValueError(
@@ -57,7 +65,5 @@ def _dense_model(chain: Any, initial: Any) -> MDP:
         )
     dtype = float_dtype(chain)
     if not is_traced(chain):
-        by_columns = np.allclose(chain.sum(0), 1)
-        remedy = "the columns sum to 1, so pass chain.T" if by_columns and chain.min() >= 0 else ""
-        chain = checked_distributions("chain", chain, ("state", "next state"), dtype, remedy=remedy)
+        chain = checked_distributions("chain", chain, ("state", "next state"), dtype)
     return MDP(chain[:, None, :], np.zeros(len(chain), dtype), initial)

@@ -1,4 +1,4 @@
-"""Models from the arrays of pymdptoolbox, which put the action first."""
+"""Models from the arrays of MDPtoolbox, for Python, R or MATLAB."""
 
 from typing import Any
 
@@ -6,7 +6,9 @@ import numpy as np
 
 from jaxpg.io._assembly import assemble
 from jaxpg.io._terminal import with_absorbing_terminal
-from jaxpg.models._checks import as_numbers
+from jaxpg.models._alignment import Axis, aligned, axes_of, chain_states, holds_pandas, is_pandas
+from jaxpg.models._arguments import as_rewards
+from jaxpg.models._checks import as_numbers, sums_to_one
 from jaxpg.models._mdp import MDP
 from jaxpg.models._model import Edges, Model
 
@@ -17,7 +19,9 @@ def from_mdptoolbox(P: Any, R: Any, **options: Any) -> Model:
     States that absorb and pay nothing are terminal.
 
     Args:
-        P: an array `[A, S, S]`, or a sequence of A matrices `[S, S]`, dense or sparse.
+        P: an array `[A, S, S]`, or a sequence of A matrices `[S, S]`, dense or sparse. An
+            array `[S, S, A]`, as in R and MATLAB, is told by its shape, if S and A differ. The
+            rows of a first DataFrame name the states.
         R: rewards `[S]` or `[S, A]`, or by transition in any form that `P` may take.
         options: `initial`, `terminal`, `terminal_rewards` and labels, as for `MDP`.
 
@@ -26,7 +30,19 @@ def from_mdptoolbox(P: Any, R: Any, **options: Any) -> Model:
     """
     from scipy.sparse import issparse
 
-    matrices, rewards = _by_action("P", P), _by_action("R", R)
+    if holds_pandas(P):
+        if options.get("state_names") is None:
+            options["state_names"] = chain_states("P", P[0])
+        axis = Axis("state", len(P[0]), options["state_names"])
+        P = aligned("P", P, axis, axis, partial=True)
+    matrices = _by_action("P", P)
+    if matrices and holds_pandas(R):
+        R = aligned("R", R, *[Axis("state", matrices[0].shape[0], options.get("state_names"))] * 2)
+    rewards = _by_action("R", R, masked=-np.inf)
+    if matrices and _puts_action_last(matrices):
+        matrices = list(np.stack(matrices).transpose(2, 0, 1))
+        if rewards and _puts_action_last(rewards):
+            rewards = list(np.stack(rewards).transpose(2, 0, 1))
     shapes = sorted({matrix.shape for matrix in matrices or ()})
     if matrices is None or len(shapes) > 1 or shapes[0][0] != shapes[0][1]:
         found = f"has shape {np.shape(P)}" if matrices is None else f"holds shapes {shapes}"
@@ -34,8 +50,11 @@ def from_mdptoolbox(P: Any, R: Any, **options: Any) -> Model:
             f"P {found}; give one square matrix for each action, [A, S, S]. For [S, A, S], use MDP."
         )
     states, actions = shapes[0][0], len(matrices)
+    _check_orientation(matrices)
     if rewards is None:
-        table = _reward_table(R.toarray() if issparse(R) else R, states, actions)
+        table = _reward_table(
+            R.toarray() if issparse(R) else R, *axes_of((states, actions), options)
+        )
     elif [matrix.shape for matrix in rewards] != shapes * actions:
         raise ValueError(
             f"R holds {len(rewards)} matrices of shape {rewards[0].shape}; to match P, give "
@@ -54,19 +73,37 @@ def from_mdptoolbox(P: Any, R: Any, **options: Any) -> Model:
     return with_absorbing_terminal(MDP(np.stack(matrices, 1), table, **options))
 
 
-def _by_action(name: str, value: Any) -> list[Any] | None:
+def _by_action(name: str, value: Any, masked: float | None = None) -> list[Any] | None:
     """The matrices in a sequence of them, or None if `value` is something else."""
     from scipy.sparse import issparse
 
-    if not isinstance(value, list | tuple) and (issparse(value) or not np.ndim(value)):
+    if not isinstance(value, list | tuple) and (
+        issparse(value) or is_pandas(value) or not np.ndim(value)
+    ):
         return None
     if not len(value) or not (issparse(value[0]) or np.ndim(value[0]) == 2):
         return None
-    return [matrix if issparse(matrix) else as_numbers(name, matrix) for matrix in value]
+    return [x if issparse(x) else as_numbers(name, x, masked=masked) for x in value]
 
 
-def _reward_table(rewards: Any, states: int, actions: int) -> np.ndarray:
-    table = as_numbers("R", rewards)
+def _puts_action_last(matrices: list[Any]) -> bool:
+    """Whether these are the slices of an array `[S, S, A]`, where S and A differ."""
+    shapes = {x.shape if isinstance(x, np.ndarray) and x.ndim == 2 else (0, 0) for x in matrices}
+    (rows, columns), *others = shapes
+    return not others and len(matrices) == rows != columns
+
+
+def _check_orientation(matrices: list[Any]) -> None:
+    """Rescaling the rows, as the constructor would advise, gives a wrong model in these cases."""
+    if all(sums_to_one(x, 0) for x in matrices) and not all(sums_to_one(x, 1) for x in matrices):
+        remedy = "transpose each matrix"
+        if len(matrices) == matrices[0].shape[0]:
+            remedy += ", or if P is [S, S, A], as in R and MATLAB, pass np.moveaxis(P, 2, 0)"
+        raise ValueError(f"the columns of the matrices in P sum to 1, not the rows; {remedy}.")
+
+
+def _reward_table(rewards: Any, *axes: Axis) -> np.ndarray:
+    table, (states, actions) = as_rewards("R", rewards, *axes), (axis.size for axis in axes)
     if table.shape not in ((states,), (states, actions)):
         raise ValueError(
             f"R has shape {table.shape}; to match P, give {(states,)} by state, "

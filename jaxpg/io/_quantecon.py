@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxpg.io._assembly import assemble, with_reward_table
 from jaxpg.io._terminal import with_absorbing_terminal
-from jaxpg.models._checks import as_numbers
+from jaxpg.models._arguments import as_rewards
 from jaxpg.models._mdp import MDP
 from jaxpg.models._model import Edges, Model
 
@@ -42,7 +42,7 @@ def _from_pairs(ddp: Any, options: dict[str, Any]) -> Model:
     state, action, paid = (
         np.asarray(ddp.s_indices),
         np.asarray(ddp.a_indices),
-        as_numbers("R", ddp.R),
+        as_rewards("R", ddp.R),
     )
     entries, values = scipy.sparse.coo_array(ddp.Q), getattr(ddp, "action_values", None)
     shape = entries.shape[1], int(action.max()) + 1 if values is None else len(values)

@@ -9,6 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from jaxpg.models._alignment import Axis, aligned, axes_of, is_pandas
 from jaxpg.models._checks import (
     as_numbers,
     checked_distributions,
@@ -36,6 +37,7 @@ def stored_arrays(
     mask: Any,
     terminal: Any,
     terminal_rewards: Any,
+    labels: dict[str, Any],
     *,
     sparse: bool,
 ) -> tuple[Any, ...]:
@@ -44,14 +46,15 @@ def stored_arrays(
     If `sparse`, the transitions are the probabilities of listed successors, and a terminal state's
     first successor is taken to be itself, or the state that is appended if its reward is paid.
     """
-    rewards = as_numbers("rewards", rewards)
+    named = axes_of(transitions.shape[:-1], labels)
+    rewards, mask = as_rewards("rewards", rewards, *named), aligned("mask", mask, *named)
     lead, states = transitions.shape[:-3], transitions.shape[-3]
     name, entry = ("probabilities", "place") if sparse else ("transitions", "next state")
     axes = _axes(lead, "state", "action", entry)
     dtype = float_dtype(transitions, rewards)
 
-    ends = terminal_flags(terminal, lead, states)
-    initial = start_distribution(initial, lead, states, dtype)
+    ends = terminal_flags(terminal, lead, states, named[0].given)
+    initial = start_distribution(initial, lead, states, dtype, named[0].given)
     by_state = rewards.shape == ends.shape
     rewards = _reward_table(rewards, transitions.shape, lead)
     per_transition = rewards.ndim == transitions.ndim
@@ -97,10 +100,18 @@ def stored_arrays(
     return tuple(None if array is None else jnp.array(array, dtype) for array in arrays)
 
 
-def start_distribution(initial: Any, lead: Shape, states: int, dtype: np.dtype) -> Any:
+def as_rewards(name: str, rewards: Any, *axes: Axis) -> Any:
+    """Rewards as an array. A masked one is -inf, so it forbids its action."""
+    return as_numbers(name, aligned(name, rewards, *axes), masked=-np.inf)
+
+
+def start_distribution(
+    initial: Any, lead: Shape, states: int, dtype: np.dtype, names: Any = None
+) -> Any:
     """A distribution over states, from a distribution, a state, or None for uniform."""
     if initial is None:
         return np.full((*lead, states), 1 / states, dtype)
+    initial = aligned("initial", initial, Axis("state", states, names), partial=True)
     initial = as_numbers("initial", initial)
     if initial.shape in ((), lead) and jnp.issubdtype(initial.dtype, jnp.integer):
         _check_states("initial", initial, states)
@@ -111,15 +122,20 @@ def start_distribution(initial: Any, lead: Shape, states: int, dtype: np.dtype) 
     return checked_distributions("initial", initial, _axes(lead, "state"), dtype)
 
 
-def terminal_flags(terminal: Any, lead: Shape, states: int) -> Any:
+def terminal_flags(terminal: Any, lead: Shape, states: int, names: Any = None) -> Any:
+    # The labels of a Series that lists states, and is not one of flags, mean nothing.
+    if (
+        not is_pandas(terminal)
+        or np.asarray(terminal).dtype == bool
+        or _are_flags(terminal, states)
+    ):
+        terminal = aligned("terminal", terminal, Axis("state", states, names), partial=True)
     if isinstance(terminal, set | frozenset):
         terminal = np.array(sorted(terminal))
         _check_states("terminal", terminal, states)
         terminal = np.isin(np.arange(states), terminal)
     terminal = as_numbers("terminal", [] if terminal is None else terminal)
-    one_per_state = terminal.shape[-1:] == (states,) and (
-        is_traced(terminal) or np.isin(terminal, (0, 1)).all()
-    )
+    one_per_state = _are_flags(terminal, states)
     numbered = terminal.size == 0 or jnp.issubdtype(terminal.dtype, jnp.integer)
     listed = numbered and terminal.ndim == 1 and not is_traced(terminal)
     if listed and one_per_state and sorted(terminal) == list(range(states)):
@@ -132,6 +148,10 @@ def terminal_flags(terminal: Any, lead: Shape, states: int) -> Any:
         terminal = (terminal.reshape(-1, 1) == np.arange(states)).any(0)
     terminal = _broadcast("terminal", terminal, lead, (states,), "state numbers, or Booleans")
     return _flags("terminal", terminal, _axes(lead, "state"))
+
+
+def _are_flags(array: Any, states: int) -> bool:
+    return array.shape[-1:] == (states,) and (is_traced(array) or np.isin(array, (0, 1)).all())
 
 
 def _reward_table(rewards: Any, shape: Shape, lead: Shape) -> Any:

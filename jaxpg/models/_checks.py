@@ -1,6 +1,7 @@
 """Checks of concrete input, in NumPy, with errors that name the place and the remedy."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -19,16 +20,40 @@ def namespace(*arrays: Any) -> Any:
     return jnp if is_traced(arrays) else np
 
 
-def as_numbers(name: str, value: Any) -> Any:
-    """`value` as an array of real numbers: in NumPy, at its own precision, unless it is traced."""
+def as_numbers(name: str, value: Any, *, masked: float | None = None) -> Any:
+    """`value` as an array of real numbers: in NumPy, at its own precision, unless it is traced.
+
+    The hidden entries of a masked array become `masked`, or without that are refused.
+    """
+    kinds = set(map(type, jax.tree.leaves(value)))
+    if any(issubclass(kind, np.ma.MaskedArray) for kind in kinds):
+        value = jax.tree.map(partial(_unmasked, name, masked), value)
     try:
-        array: Any = jnp.asarray(value) if is_traced(value) else np.asarray(value)
+        is_tracer = any(issubclass(kind, jax.core.Tracer) for kind in kinds)
+        array: Any = jnp.asarray(value) if is_tracer else np.asarray(value)
     except ValueError:
         raise ValueError(f"{name} is ragged; give every row the same length.") from None
     if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):
         found = type(value).__name__ if array.dtype == object else array.dtype
         raise ValueError(f"{name} must be an array of real numbers, but holds {found}.")
     return array
+
+
+def _unmasked(name: str, fill: float | None, leaf: Any) -> Any:
+    if not np.ma.is_masked(leaf):
+        return leaf.data if np.ma.isMaskedArray(leaf) else leaf
+    if fill is None:
+        raise ValueError(f"{name} has masked entries; say what they are, as in {name}.filled(0).")
+    return (leaf if is_float(leaf) else leaf.astype(float)).filled(fill)
+
+
+def widened(rows: Any) -> Any:
+    """Rows of under 32 bits as float32, rescaled if only their rounding keeps their sum from 1."""
+    if not is_float(rows) or rows.dtype.itemsize >= 4:
+        return rows
+    wide, eps = rows.astype(np.float32), float(jnp.finfo(rows.dtype).eps)
+    totals = wide.sum(-1, keepdims=True)
+    return wide / namespace(rows).where(abs(totals - 1) <= 2 * eps, totals, 1)
 
 
 def is_float(array: Any) -> bool:
@@ -71,7 +96,7 @@ def checked_distributions(
 
     A row that is not `used` may hold anything: it is kept if it is a distribution, else zeroed.
     """
-    if rows.dtype not in (np.float32, np.float64):
+    if (rows := widened(rows)).dtype not in (np.float32, np.float64):
         rows = rows.astype(np.float64)
     with np.errstate(invalid="ignore", over="ignore"):
         totals = rows.sum(-1, dtype=np.float64)
@@ -86,6 +111,8 @@ def checked_distributions(
                 f"{remedy or 'give numbers from 0 to 1'}."
             ),
         )
+        if not remedy and (transposed := _transposed(name, rows, axes)):
+            remedy = empty_remedy = transposed
         fix = remedy or "correct the entries, or divide them by their sum"
         verb = "sum" if name.endswith("s") else "sums"
         refuse(
@@ -108,6 +135,25 @@ def checked_distributions(
     if vanishing.any():
         rows = np.where(vanishing, limits.tiny, rows)
     return rows.astype(dtype, copy=False)
+
+
+def _transposed(name: str, rows: np.ndarray, axes: Sequence[str]) -> str:
+    """The remedy if another axis holds the distributions. Rescaling would give a wrong model."""
+    for axis in range(axes.count("member") - rows.ndim, -1):
+        if rows.shape[axis] == rows.shape[-1] and sums_to_one(rows, axis):
+            if rows.ndim == 2:
+                return f"the columns sum to 1, so pass {name}.T"
+            toolbox = "; for [S, S, A], as in R's and MATLAB's MDPtoolbox, use swapaxes(-2, -1)"
+            return (
+                f"axis {rows.ndim + axis} sums to 1, so it holds the next state, which must come "
+                f"last, after the state and the action{toolbox * (axis == -2)}"
+            )
+    return ""
+
+
+def sums_to_one(rows: np.ndarray, axis: int) -> bool:
+    """Roughly, so as to tell one layout from another."""
+    return bool((abs(rows.sum(axis, dtype=np.float64) - 1) < 0.01).all())
 
 
 def check_count(name: str, value: Any, *, least: int = 1) -> int:

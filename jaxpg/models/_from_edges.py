@@ -18,8 +18,10 @@ FREE_ENTRIES = 2**16
 def pack(
     state: Any, action: Any, successor: Any, probability: Any, reward: Any, shape: Any
 ) -> tuple[Any, ...]:
-    """Successors, overflow, probabilities, rewards, and which actions have an edge."""
-    (state, action, successor), shape = _checked_numbers(state, action, successor, shape)
+    """Successors, overflow, probabilities, rewards, and which actions have an edge.
+
+    The vectors of numbers and the shape are those that `checked_numbers` gives.
+    """
     probability, reward = _checked_amounts(probability, reward, len(state), shape)
     rows = state * shape[1] + action
     order = np.argsort(rows, kind="stable")
@@ -62,7 +64,7 @@ def pack(
     return successors, overflow, laid_out(probability, masses), reward, counts.reshape(shape) > 0
 
 
-def scipy_edges(transitions: Any) -> tuple[Any, ...]:
+def scipy_edges(transitions: Any, stacked_by: Any) -> tuple[Any, ...]:
     """States, actions, successors, probabilities and the model's shape."""
     from scipy import sparse
 
@@ -79,7 +81,14 @@ def scipy_edges(transitions: Any) -> tuple[Any, ...]:
         raise ValueError(f"transitions has shape {shapes[0]}; give [S·A, S], or a list of [S, S].")
     entries, actions = sparse.vstack(parts, format="coo"), len(parts) * rows // states
     entries.eliminate_zeros()
-    state, action = divmod(entries.row, actions) if single else divmod(entries.row, states)[::-1]
+    if stacked_by not in ("state", "action", *[None] * (not single or 1 in (states, actions))):
+        raise ValueError(
+            f"transitions has {rows:,} rows, in an order that it cannot show; pass "
+            "stacked_by='state' if row s·A + a is state s and action a, or stacked_by='action' if "
+            "row a·S + s is, as after scipy.sparse.vstack."
+        )
+    by_state = single and stacked_by == "state"
+    state, action = divmod(entries.row, actions) if by_state else divmod(entries.row, states)[::-1]
     return state, action, entries.col, entries.data, (states, actions)
 
 
@@ -91,7 +100,7 @@ def _best_width(counts: np.ndarray) -> int:
     return len(costs) if costs[-1] <= 1.5 * costs.min() + FREE_ENTRIES else int(costs.argmin()) + 1
 
 
-def _checked_numbers(state: Any, action: Any, successor: Any, shape: Any) -> tuple[Any, Any]:
+def checked_numbers(state: Any, action: Any, successor: Any, shape: Any) -> tuple[Any, Any]:
     given = {"state": state, "action": action, "successor": successor}
     if is_traced(given):
         raise ValueError("state, action and successor fix array shapes, so they cannot be traced.")
@@ -122,7 +131,7 @@ def _checked_numbers(state: Any, action: Any, successor: Any, shape: Any) -> tup
 
 
 def _checked_amounts(probability: Any, reward: Any, edges: int, shape: Any) -> tuple[Any, Any]:
-    probability, reward = as_numbers("probability", probability), as_numbers("reward", reward)
+    probability = as_numbers("probability", probability)
     if probability.shape != (edges,) or reward.shape not in ((edges,), shape):
         raise ValueError(
             f"probability has shape {probability.shape} and reward {reward.shape}; give one of "

@@ -5,6 +5,7 @@ from typing import Any, Self
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxpg.models._alignment import aligned, axes_of, holds_pandas
 from jaxpg.models._arguments import stored_arrays
 from jaxpg.models._checks import as_numbers
 from jaxpg.models._model import Edges, Model, TerminalRewards, checked_labels
@@ -17,7 +18,7 @@ class MDP(Model):
         transitions: probabilities `[S, A, S]`, by state, action and next state. Rows within
             rounding of 1 are rescaled.
         rewards: `[S]` for leaving a state, `[S, A]`, or `[S, A, S]` by transition. A reward of
-            -inf forbids the action.
+            -inf, or a masked one, forbids the action.
         initial: the start, as a state or a distribution `[S]`. Uniform if omitted.
         mask: `[S, A]`, true where the action is allowed.
         terminal: state numbers, or Booleans `[S]`. These states absorb and earn nothing; their
@@ -27,7 +28,8 @@ class MDP(Model):
             state that is appended as number S. One must be chosen if rewards depend only on the
             state, and a terminal state has one that is neither 0 nor that of an ordinary state.
         labels: `state_names` and `action_names` for reports, and `costs=True` if reports should
-            show the rewards negated, as costs. They change no result.
+            show the rewards negated, as costs. A DataFrame or Series is aligned with the names,
+            or without them with the numbers.
 
     Raises:
         ValueError: if a concrete argument is invalid. An invalid traced one makes results NaN.
@@ -76,9 +78,12 @@ class MDP(Model):
         return self
 
     def _build(self, transitions: Any, rest: tuple, labels: dict[str, Any], batched: bool) -> None:
+        if holds_pandas(transitions):
+            states, actions = axes_of((len(transitions), len(transitions[0])), labels)
+            transitions = aligned("transitions", transitions, actions, states)
         transitions = as_numbers("transitions", transitions)
         _check_layout(transitions.shape, batched)
-        arrays = stored_arrays(transitions, *rest, sparse=False)
+        arrays = stored_arrays(transitions, *rest, labels, sparse=False)
         self._fill(*arrays, *checked_labels(transitions.shape[:-1], arrays[1].shape[-2], **labels))
 
     def replace(self, **changes: Any) -> Self:
@@ -112,6 +117,11 @@ def _check_layout(shape: tuple[int, ...], batched: bool) -> None:
         return
     if len(shape) == 3 + batched and shape[-2] == shape[-1] and 0 not in shape:
         remedy = "it looks like [A, S, S], so pass transitions.swapaxes(-3, -2)"
+    elif len(shape) == 3 + batched and shape[-3] == shape[-2] and 0 not in shape:
+        remedy = (
+            "it looks like [S, S, A], as in R's and MATLAB's MDPtoolbox, so pass "
+            "transitions.swapaxes(-2, -1), or use from_mdptoolbox"
+        )
     elif len(shape) == 4 and not batched:
         remedy = "for stacked models, use MDP.batch"
     elif len(shape) == 2 and not batched and shape[0] == shape[1] > 0:

@@ -1,6 +1,5 @@
 """What dense and sparse models have in common."""
 
-from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self
 
@@ -10,6 +9,7 @@ from jaxtyping import Array, Bool, Float
 from jaxpg.linalg._derivatives import poison
 from jaxpg.linalg._products import mixture, times
 from jaxpg.linalg._sparse import SparseRows
+from jaxpg.models._alignment import Axis, Names, aligned, axes_of
 from jaxpg.models._checks import is_traced
 from jaxpg.models._pytree import CheckedPytree
 from jaxpg.models._tables import check_single, condition, normalised_rows, policy_table
@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from jaxpg.models._mdp import MDP
     from jaxpg.models._sparse import SparseMDP
 
-Names = tuple[str, ...] | None
 TerminalRewards = Literal["paid", "ignored"] | None
 # A sparse model within both limits is solved as a dense one.
 DENSE_STATES, DENSE_ENTRIES = 1024, 2**26
@@ -83,6 +82,7 @@ class Model(CheckedPytree):
 
     def expectation(self, values: Float[Array, " S"]) -> Float[Array, "S A"]:
         """The expected next value, Σ P[s, a, s'] values[s'], and 0 at forbidden actions."""
+        values = aligned("values", values, *self._axes())
         return times(normalised_rows(self._rows(), self.mask)[0], values)
 
     def edges(self) -> Edges:
@@ -122,6 +122,9 @@ class Model(CheckedPytree):
 
     def _edges(self) -> Edges:
         raise NotImplementedError
+
+    def _axes(self) -> tuple[Axis, Axis]:
+        return axes_of(self.rewards.shape, vars(self))
 
     def _settings(self) -> dict[str, Any]:
         """The constructor's optional arguments."""
@@ -164,11 +167,10 @@ def checked_labels(
     costs: Any = False,
 ) -> tuple[Names, Names, bool]:
     """The static part of a model that was given in this shape, and has `stored` states."""
-    states, actions = shape[-2:]
-    names = _names("state", state_names, states)
-    if names and stored > states:
+    names = Axis("state", shape[-2], state_names).names()
+    if names and stored > len(names):
         names = with_end_name(names)
-    return names, _names("action", action_names, actions), bool(costs)
+    return names, Axis("action", shape[-1], action_names).names(), bool(costs)
 
 
 def with_end_name(names: Sequence[str]) -> tuple[str, ...]:
@@ -177,23 +179,3 @@ def with_end_name(names: Sequence[str]) -> tuple[str, ...]:
     while name in names:
         name = f"({name})"
     return (*names, name)
-
-
-def _names(kind: str, given: Any, count: int) -> Names:
-    if given is None:
-        return None
-    if isinstance(given, str | set | frozenset) or not np.iterable(given):
-        raise ValueError(
-            f"{kind}_names is a {type(given).__name__}; give a list of names, in order."
-        )
-    names = tuple(map(str, given))
-    if len(names) != count:
-        raise ValueError(
-            f"{kind}_names has {len(names)} names; give one for each of {count} {kind}s."
-        )
-    if len(set(names)) < count:
-        ((repeated, _),) = Counter(names).most_common(1)
-        raise ValueError(
-            f"{kind}_names holds {repeated!r} more than once; make the names distinct."
-        )
-    return names

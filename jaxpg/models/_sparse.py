@@ -1,6 +1,6 @@
 """The sparse model."""
 
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import jax
 import jax.numpy as jnp
@@ -8,9 +8,10 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxpg.linalg._sparse import Hubs, SparseRows
-from jaxpg.models._arguments import stored_arrays, terminal_flags
+from jaxpg.models._alignment import aligned, axes_of
+from jaxpg.models._arguments import as_rewards, stored_arrays, terminal_flags
 from jaxpg.models._checks import as_numbers, is_traced, namespace
-from jaxpg.models._from_edges import pack, scipy_edges
+from jaxpg.models._from_edges import checked_numbers, pack, scipy_edges
 from jaxpg.models._mdp import MDP
 from jaxpg.models._model import Edges, Model, TerminalRewards, checked_labels
 from jaxpg.models._packing import Overflow, as_floats, checked_successors, find_bands, own_states
@@ -85,30 +86,44 @@ class SparseMDP(Model):
             reward: one for each edge, or a table `[S, A]`.
             shape: the numbers of states and actions, by default the least that hold the edges.
             options: `initial`, `terminal`, `terminal_rewards` and labels, as for `MDP`. An edge
-                out of a terminal state needs `terminal_rewards` if no other kind has its reward.
+                out of a terminal state needs `terminal_rewards` if no ordinary edge has its reward.
 
         >>> SparseMDP.from_edges([0, 0], [0, 1], [0, 1], [1.0, 1.0], [0.0, 5.0], terminal=[1])
         SparseMDP(states=2, actions=2, dtype=float64)
         """
-        *arrays, present = pack(state, action, successor, probability, reward, shape)
-        mask = present if mask is None else as_numbers("mask", mask)
+        numbers, shape = checked_numbers(state, action, successor, shape)
+        axes = axes_of(shape, options)
+        reward = as_rewards("reward", reward, *axes * (getattr(reward, "ndim", 1) == 2))
+        *arrays, present = pack(*numbers, probability, reward, shape)
+        mask = present if mask is None else as_numbers("mask", aligned("mask", mask, *axes))
         mask = mask * present if mask.shape in (present.shape, ()) else mask
         terminal, unchosen = options.get("terminal"), options.get("terminal_rewards") is None
-        if unchosen and terminal is not None and not is_traced(reward, terminal):
-            ends = terminal_flags(terminal, (), len(present))[np.asarray(state, int)]
-            if np.ndim(reward) == 1:
-                check_unpaid(np.asarray(reward), ends, ("edge",))
+        if unchosen and reward.ndim == 1 and not is_traced(reward, terminal):
+            ends = terminal_flags(terminal, (), shape[0], axes[0].given)
+            check_unpaid(reward, ends[numbers[0]], ("edge",))
         return object.__new__(cls)._build(*arrays, **options | {"mask": mask})
 
     @classmethod
-    def from_scipy(cls, transitions: Any, rewards: Any, **options: Any) -> Self:
+    def from_scipy(
+        cls,
+        transitions: Any,
+        rewards: Any,
+        *,
+        stacked_by: Literal["state", "action"] | None = None,
+        **options: Any,
+    ) -> Self:
         """A model from SciPy sparse matrices: one `[S, S]` for each action, or one `[S·A, S]`.
 
-        Row s·A + a of the single matrix is state s and action a. An empty row forbids the action.
-        `rewards` are `[S]` or `[S, A]`, and the options are those of `from_edges`.
+        An empty row forbids the action.
+
+        Args:
+            rewards: `[S]` or `[S, A]`.
+            stacked_by: needed for a single matrix with several actions. State s and action a are
+                row s·A + a if it is "state", and row a·S + s, as from `vstack`, if it is "action".
+            options: those of `from_edges`.
         """
-        state, action, successor, probability, shape = scipy_edges(transitions)
-        rewards = as_numbers("rewards", rewards)
+        state, action, successor, probability, shape = scipy_edges(transitions, stacked_by)
+        rewards = as_rewards("rewards", rewards, *axes_of(shape, options))
         if rewards.shape not in (shape[:1], shape):
             raise ValueError(f"rewards has shape {rewards.shape}; give {shape[:1]} or {shape}.")
         table = rewards.reshape(shape[0], -1) * np.ones(shape, rewards.dtype)
@@ -139,11 +154,12 @@ class SparseMDP(Model):
         terminal_rewards: TerminalRewards = None,
         **labels: Any,
     ) -> Self:
-        given = (rewards, initial, mask, terminal, terminal_rewards)
+        given = (rewards, initial, mask, terminal, terminal_rewards, labels)
         arrays, shape = stored_arrays(probabilities, *given, sparse=True), successors.shape[:-1]
         lead, states = shape[:-2], arrays[1].shape[-2]
         if terminal is not None:
-            ends, goals = terminal_flags(terminal, lead, shape[-2]), own_states(states)
+            ends = terminal_flags(terminal, lead, shape[-2], labels.get("state_names"))
+            goals = own_states(states)
             if states > shape[-2]:
                 # Tails are numbered after the states, so they move up by one.
                 successors = appended(successors + (successors >= shape[-2]), len(lead))

@@ -8,6 +8,7 @@ from jaxtyping import Array
 
 from jaxpg.linalg._products import overall, screened, total
 from jaxpg.linalg._sparse import SparseRows
+from jaxpg.models._alignment import aligned_policy
 from jaxpg.models._checks import (
     as_numbers,
     checked_distributions,
@@ -15,6 +16,7 @@ from jaxpg.models._checks import (
     is_traced,
     refuse,
     row_tolerance,
+    widened,
 )
 
 if TYPE_CHECKING:
@@ -38,7 +40,7 @@ def policy_table(mdp: "Model", pi: Any, *, steps: int | None = None, name: str =
     check_single(mdp)
     if callable(pi):
         raise ValueError(f"{name} is a function, but must be a table; pass policy(params).")
-    pi = as_numbers(name, pi)
+    pi = widened(as_numbers(name, aligned_policy(name, pi, *mdp._axes())))
     states, actions = mdp.rewards.shape
     leads = [()] if steps is None else [(), (steps,)]
     if pi.shape not in [(*lead, states, actions) for lead in leads]:
