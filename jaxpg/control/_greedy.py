@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool
 from jaxpg.evaluation._problem import Problem, Solved, Table
 from jaxpg.linalg._grounded import Vector
 from jaxpg.linalg._products import common_part, first_largest, largest, one_largest, times, total
+from jaxpg.models._tables import normalised_rows
 
 Choices = Bool[Array, "S A"]
 
@@ -41,6 +42,8 @@ def best_response(
 
 def induct(problem: Problem, steps: int) -> Array:
     """The log of the best policy at each time, `[steps, S, A]`."""
+    # A row that sums to 1 only within rounding would scale the values that follow it.
+    problem = problem._replace(transitions=normalised_rows(problem.transitions, problem.mask)[0])
     start = shifted_rewards(problem)
     return lax.scan(lambda x, _: _back_up(problem, x), start, length=steps, reverse=True)[1]
 
@@ -93,8 +96,7 @@ def decisions(problem: Problem) -> Choices:
     """The allowed actions, of which a terminal state keeps one, so that it earns no entropy."""
     if problem.temperature is None:
         return problem.mask
-    first = jnp.arange(problem.mask.shape[1]) == jnp.argmax(problem.mask, 1)[:, None]
-    return problem.live | first
+    return problem.live | one_largest(problem.mask.astype(problem.rewards.dtype), 1)
 
 
 def relative_returns(problem: Problem, solved: Solved) -> Table:

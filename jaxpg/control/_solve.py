@@ -14,7 +14,8 @@ from jaxpg.control._sweeps import approach_optimum
 from jaxpg.control._total import start_total, total_gap
 from jaxpg.evaluation._criteria import Average, Criterion, Discounted, Horizon, Total, time_steps
 from jaxpg.evaluation._evaluate import Analysis, analyse, report
-from jaxpg.evaluation._problem import Problem, pose, prepare
+from jaxpg.evaluation._horizon import without_drift, working_dtype
+from jaxpg.evaluation._problem import Problem, Solved, pose, prepare
 from jaxpg.linalg._batching import in_chunks
 from jaxpg.linalg._derivatives import poison
 from jaxpg.models._model import Model
@@ -77,11 +78,9 @@ def _search(mdp: Model, criterion: Criterion) -> Solution:
     given = pose(mdp, jnp.full_like(mdp.rewards, 1 / mdp.num_actions), criterion)
     problem, eps = prepare(given)[0], jnp.finfo(mdp.rewards.dtype).eps
     if isinstance(criterion, Horizon):
-        log_policy, steps = induct(problem, criterion.steps), jnp.ones((), jnp.int32)
+        log_policy, steps = without_drift(induct, problem, criterion.steps), jnp.ones((), jnp.int32)
         analysis = analyse(mdp, jnp.exp(log_policy), criterion)
-        returns = relative_returns(analysis.problem, analysis.solved)
-        shortfall = _respond(returns, decisions(problem), problem)[1]
-        gap = criterion.steps * (shortfall + TIE * eps * analysis.solved.magnitude).max()
+        gap = _horizon_gap(analysis.problem, analysis.solved)
     else:
         choices, guess, ok = decisions(problem), None, jnp.array(True)
         if isinstance(criterion, Total):
@@ -107,6 +106,20 @@ def _search(mdp: Model, criterion: Criterion) -> Solution:
     gap = abs(gap) + TIE * eps * abs(analysis.solved.objective)
     spoil, ok = poison(analysis.solved.ok, gap.dtype), analysis.evaluation.ok
     return _read_out(analysis, log_policy * spoil)._replace(gap=gap * spoil, steps=steps, ok=ok)
+
+
+def _horizon_gap(problem: Problem, solved: Solved) -> Array:
+    """Σₜ γᵗ maxₛ (what one step could gain, plus what it may have lost to rounding)."""
+    shortfall = _respond(relative_returns(problem, solved), decisions(problem), problem)[1]
+    eps, step_eps = (
+        float(jnp.finfo(x).eps) for x in (shortfall.dtype, working_dtype(problem, len(shortfall)))
+    )
+    arithmetic = step_eps * (solved.magnitude + abs(solved.rate))
+    # τ, and the smaller of γ and 1 − γ, were rounded when they were given.
+    entropy = (problem.pi * problem.bonus()).sum(-1)
+    constants = eps * (entropy + problem.gamma * problem.complement * abs(solved.values))
+    errors = (abs(shortfall) + TIE * (arithmetic + constants)).max(1)
+    return (solved.occupancy.sum(1) * errors).sum()
 
 
 def _sweeps(mdp: Model) -> tuple[int, int]:

@@ -91,11 +91,8 @@ class Discounted(Criterion):
         self._fill(gamma, 1 - gamma, _checked_temperature(entropy))
 
     def _discount(self, dtype: Any) -> tuple[Array, Array, Array]:
-        gamma = _scalar("gamma", self.gamma, dtype)
-        stored, rounded = lax.stop_gradient((jnp.asarray(self._complement, dtype), 1 - gamma))
-        # Tree operations, such as a gradient step, change gamma and leave the other leaf stale.
-        complement = jnp.where(abs(stored - rounded) <= jnp.finfo(dtype).eps, stored, rounded)
-        return gamma, anchored(complement, -gamma), (gamma >= 0) & (complement > 0)
+        gamma, complement = _with_complement(self.gamma, self._complement, dtype)
+        return gamma, complement, (gamma >= 0) & (complement > 0)
 
 
 class Horizon(Criterion):
@@ -104,20 +101,21 @@ class Horizon(Criterion):
     Results have a leading time axis, and a policy may have one.
     """
 
-    _leaves = ("gamma", "entropy")
+    _leaves = ("gamma", "_complement", "entropy")
     _static = ("steps",)
     gamma: Any
+    _complement: Any
     steps: int
 
     def __init__(self, steps: int, gamma: Any = 1.0, entropy: Any = None) -> None:
         gamma = _checked_number("gamma", gamma)
         if not is_traced(gamma):
             _refuse("gamma", gamma, ~np.logical_and(gamma >= 0, gamma <= 1), "give 0 ≤ gamma ≤ 1")
-        self._fill(gamma, _checked_temperature(entropy), check_count("steps", steps))
+        self._fill(gamma, 1 - gamma, _checked_temperature(entropy), check_count("steps", steps))
 
     def _discount(self, dtype: Any) -> tuple[Array, Array, Array]:
-        gamma = _scalar("gamma", self.gamma, dtype)
-        return gamma, 1 - gamma, (gamma >= 0) & (gamma <= 1)
+        gamma, complement = _with_complement(self.gamma, self._complement, dtype)
+        return gamma, complement, (gamma >= 0) & (gamma <= 1)
 
 
 KINDS = (Discounted, Average, Total, Horizon)
@@ -131,6 +129,15 @@ def time_steps(criterion: Criterion) -> int | None:
             "Horizon(steps)."
         )
     return criterion.steps if isinstance(criterion, Horizon) else None
+
+
+def _with_complement(gamma: Any, complement: Any, dtype: Any) -> tuple[Array, Array]:
+    """γ and 1 − γ, each rounded to `dtype` on its own."""
+    gamma = _scalar("gamma", gamma, dtype)
+    stored, rounded = lax.stop_gradient((jnp.asarray(complement, dtype), 1 - gamma))
+    # Tree operations, such as a gradient step, change gamma and leave the other leaf stale.
+    complement = jnp.where(abs(stored - rounded) <= jnp.finfo(dtype).eps, stored, rounded)
+    return gamma, anchored(complement, -gamma)
 
 
 def _checked_number(name: str, value: Any) -> Any:

@@ -6,10 +6,11 @@ other criteria, the numbers are computed in chunks and their derivatives are att
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array
 
@@ -18,12 +19,41 @@ from jaxpg.evaluation._residual import ratio
 from jaxpg.linalg._batching import in_chunks
 from jaxpg.linalg._derivatives import anchored, hold
 from jaxpg.linalg._grounded import Vector
+from jaxpg.linalg._precision import in_float64
 from jaxpg.linalg._products import common_part, left_times, matmul, mixture, times, total
 from jaxpg.models._tables import condition, normalised_rows
+
+Result = TypeVar("Result")
+
+# A step can add about 2 eps of error, of the same sign each time: rounded rows do not sum to 1.
+FLOAT32_STEPS = 32
 
 
 def solve_horizon(given: Problem, steps: int) -> tuple[Problem, Solved]:
     """The prepared problem, whose policy has a time axis, and its solution."""
+    problem, solved = without_drift(_with_derivatives, given, steps)
+    # What fits float64 may overflow float32.
+    return problem, solved._replace(ok=solved.ok & jnp.isfinite(solved.values).all())
+
+
+def working_dtype(given: Problem, steps: int) -> Any:
+    return np.float64 if steps > FLOAT32_STEPS else given.rewards.dtype
+
+
+def without_drift(function: Callable[[Problem, int], Result], given: Problem, steps: int) -> Result:
+    """`function(given, steps)`, in float64 if that many steps would drift in float32."""
+    if working_dtype(given, steps) == given.rewards.dtype:
+        return function(given, steps)
+
+    def run(given: Problem) -> Result:
+        # Of γ and 1 − γ, the smaller lost less in rounding.
+        gamma = jnp.where(given.gamma > 0.5, 1 - given.complement, given.gamma)
+        return function(given._replace(gamma=gamma), steps)
+
+    return in_float64(run, given)
+
+
+def _with_derivatives(given: Problem, steps: int) -> tuple[Problem, Solved]:
     given = given._replace(pi=given.pi.reshape(-1, *given.rewards.shape))
     member_bytes = given.transitions.nbytes // 4 + steps * given.rewards.nbytes // 2
     solved, weights = in_chunks(partial(_solve, steps), member_bytes)(lax.stop_gradient(given))
