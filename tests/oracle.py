@@ -12,6 +12,7 @@ import numpy as np
 import jaxpg
 
 decimal.getcontext().prec = 200
+exp = np.vectorize(Decimal.exp, otypes=[object])
 
 
 def exact(array, number=Decimal):
@@ -48,7 +49,7 @@ class Oracle:
         self.gamma = number(float(criterion.gamma)) if discounted else 1 - self.tiny
 
     def softmax(self, logits):
-        return normalised(np.vectorize(Decimal.exp, otypes=[object])(exact(logits)))
+        return normalised(exp(exact(logits)))
 
     def evaluate(self, pi):
         """The fields of an `Evaluation`, and the gradient in softmax logits, as floats."""
@@ -65,8 +66,30 @@ class Oracle:
             gradient[index] = rise / (2 * step)
         return gradient
 
+    def results(self, pi):
+        """The fields of an `Evaluation`, unrounded."""
+        found, bonus = self._evaluate(pi), self._bonus(self._conditioned(pi))
+        del found["gradient"]
+        return found | {"advantages": found["q_values"] + bonus - found["values"][..., None]}
+
+    def optimum(self, pi, steps):
+        """The fields of a `Solution`, after some steps of soft policy iteration from `pi`."""
+        for _ in range(steps):
+            # Under Average, discounted values rank the closed classes too.
+            timed = isinstance(self.criterion, jaxpg.Horizon)
+            found = self._by_time(pi) if timed else self._discounted(pi, self.gamma)
+            q_values = np.where(self.mask, found["q_values"], Decimal("-Infinity"))
+            logits = q_values - q_values.max(-1, keepdims=True)
+            pi = self._conditioned(exp(logits / (self.temperature or self.tiny**2)))
+        found = self._evaluate(pi)
+        del found["gradient"], found["occupancy"]
+        return found | {"advantages": found["q_values"] - found["values"][..., None], "policy": pi}
+
+    def _conditioned(self, pi):
+        return normalised(np.where(self.terminal[:, None], self.number(1), pi) * self.mask)
+
     def _evaluate(self, pi):
-        pi = normalised(np.where(self.terminal[:, None], self.number(1), pi) * self.mask)
+        pi = self._conditioned(pi)
         if isinstance(self.criterion, jaxpg.Horizon):
             return self._by_time(pi)
         result = self._discounted(pi, self.gamma)

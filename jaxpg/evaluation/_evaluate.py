@@ -91,6 +91,8 @@ def _finite_part(criterion: Criterion, problem: Problem, solved: Solved) -> Eval
     values, ok = jnp.where(problem.terminal, 0, solved.values), solved.ok
     advantages = jnp.where(problem.terminal[:, None], 0, solved.advantages)
     q_values = values[..., None] + advantages - problem.bonus()
+    if solved.q_values is not None:
+        q_values = anchored(lax.stop_gradient(q_values), solved.q_values * problem.live)
     spoil = poison(ok, values.dtype)
     forbidden = jnp.where(problem.mask, 0, -jnp.inf).astype(values.dtype)
     return Evaluation(

@@ -130,6 +130,15 @@ def redo_where(
     return redo(needed, arguments, results)
 
 
+@custom_vmap
+def anywhere(flag: Array) -> Array:
+    """Whether `flag` holds for any member of a batch, so that `lax.cond` runs one side only."""
+    return flag
+
+
+anywhere.def_vmap(lambda _size, _batched, flags: (anywhere(flags.any(0)), False))
+
+
 def _per_platform(run: Callable[..., Any], size: int, member_bytes: int) -> Callable[..., Any]:
     """`run` with its first argument, the chunk size, chosen when the program is lowered."""
     on_cpu, elsewhere = (

@@ -14,10 +14,9 @@ from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jaxpg.linalg._products import left_times, matmul, off_diagonal, times, total
+from jaxpg.linalg._products import left_times, times, total
 
 Vector = Float[Array, " S"]
 
@@ -32,7 +31,7 @@ class Grounded(NamedTuple):
 
     def rate(self, rewards: Vector) -> Vector:
         """The reward per step in the long run, from each state."""
-        per_cycle = self._per_cycle(self.accumulate(rewards))
+        per_cycle = self.per_cycle(self.accumulate(rewards))
         if self.several_classes:
             return self.accumulate(per_cycle)
         return jnp.broadcast_to(total(per_cycle), rewards.shape)
@@ -40,9 +39,9 @@ class Grounded(NamedTuple):
     def share(self, start: Vector, complement: Array) -> Vector:
         """The solution of the forward equation, given 1 − γ. Nothing is subtracted."""
         first_passage = self.visits(start)
-        return complement * first_passage + self.visits(self._per_cycle(first_passage))
+        return complement * first_passage + self.visits(self.per_cycle(first_passage))
 
-    def _per_cycle(self, amounts: Vector) -> Vector:
+    def per_cycle(self, amounts: Vector) -> Vector:
         cycle_lengths = self.accumulate(jnp.ones_like(amounts))
         return jnp.where(self.reference, amounts / cycle_lengths, 0)
 
@@ -50,23 +49,4 @@ class Grounded(NamedTuple):
 def from_counts(counts: Array, reference: Array, several_classes: bool = False) -> Grounded:
     return Grounded(
         partial(times, counts), lambda x: left_times(x, counts), reference, several_classes
-    )
-
-
-def differentiable(grounded: Grounded, moves: Float[Array, "S S"], exits: Vector) -> Grounded:
-    """The same products, with the derivatives of a linear solve in `moves` and `exits`."""
-    moves = off_diagonal(moves)
-    leaving = exits + grounded.reference + total(moves, 1)
-
-    def solver(product: Callable, solve: Callable, transposed: Callable) -> Callable:
-        return lambda right_side: lax.custom_linear_solve(
-            lambda x: leaving * x - product(x),
-            right_side,
-            lambda _, x: solve(x),
-            lambda _, x: transposed(x),
-        )
-
-    return grounded._replace(
-        accumulate=solver(partial(matmul, moves), grounded.accumulate, grounded.visits),
-        visits=solver(partial(matmul, moves.T), grounded.visits, grounded.accumulate),
     )
