@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.tree_util import Partial
+
+from jaxpg._tracing import bounded_jit, traced
 
 
 def sharded_vmap(
@@ -45,35 +48,49 @@ def sharded_vmap(
             else None
             for leaf, axis in zip(leaves, axes, strict=True)
         ]
-        results = _run(arrays, function, structure, fixed, axes, mesh, names)
+        members = list(map(_member, arrays, axes))
+        manual = mesh.abstract_mesh.update_axis_types(dict.fromkeys(mesh.shape, AxisType.Manual))
+        with jax.sharding.use_abstract_mesh(manual):
+            member = traced(partial(_call, function, structure, fixed), *members)
+        member = jax.tree.map(lambda leaf: _placed(leaf, mesh, PartitionSpec()), member)
+        results = _run(member, arrays, axes, mesh, names)
         return results if padded == size else _cut(results, size)
 
     return mapped
 
 
-@jax.jit(static_argnums=range(1, 7))
+def _member(array: Any, axis: int | None) -> jax.ShapeDtypeStruct | None:
+    if array is None:
+        return None
+    aval = jax.typeof(array)
+    shape = tuple(size for i, size in enumerate(aval.shape) if i != axis)
+    return jax.ShapeDtypeStruct(shape, aval.dtype, weak_type=aval.weak_type)
+
+
+def _call(
+    function: Callable[..., Any], structure: Any, fixed: tuple[Any, ...], *arrays: Any
+) -> Any:
+    leaves = [leaf if x is None else x for leaf, x in zip(fixed, arrays, strict=True)]
+    arguments, keywords = jax.tree.unflatten(structure, leaves)
+    return function(*arguments, **keywords)
+
+
+@bounded_jit(static_argnames=("axes", "mesh", "names"))
 def _run(
+    member: Partial,
     arrays: list[Any],
-    function: Callable[..., Any],
-    structure: Any,
-    fixed: tuple[Any, ...],
     axes: tuple[int | None, ...],
     mesh: Mesh | AbstractMesh,
     names: tuple[str, ...],
 ) -> Any:
-    def member(*arrays: Any) -> Any:
-        leaves = [leaf if x is None else x for leaf, x in zip(fixed, arrays, strict=True)]
-        arguments, keywords = jax.tree.unflatten(structure, leaves)
-        return function(*arguments, **keywords)
-
     # The solvers' loops start from constants, which `check_vma` rejects as not varying by device.
     return jax.shard_map(
-        jax.vmap(member, axes),
+        lambda member, *arrays: jax.vmap(partial(member), axes)(*arrays),
         mesh=mesh,
-        in_specs=tuple(_spec(axis, names) for axis in axes),
+        in_specs=(PartitionSpec(), *(_spec(axis, names) for axis in axes)),
         out_specs=PartitionSpec(names),
         check_vma=False,
-    )(*arrays)
+    )(member, *arrays)
 
 
 def _is_array(leaf: Any) -> bool:

@@ -1,7 +1,7 @@
 """Common policies: functions from parameters to a table of probabilities `[S, A]`.
 
 `direct` and `escort` are such functions, like `jax.nn.softmax`. `log_linear`, `aliased` and `mlp`
-build one from a description of the states. Build it once, since compiled code is kept by policy.
+build one from a description of the states.
 """
 
 from collections.abc import Callable, Sequence

@@ -65,7 +65,7 @@ def test_critics_see_the_choice_between_closed_classes():
     [
         ({"critic": np.ones(3)}, "critic is .*must be a function"),
         ({"weights": np.zeros(3)}, r"critic\(weights\) has shape \(3,\); give \(5, 3\)"),
-        ({"weights": np.zeros((5, 3), int)}, "weights holds int64; convert it to floats"),
+        ({"weights": np.zeros((5, 3), int)}, "weights holds int64.*; convert it to floats"),
         ({"target": "values"}, "give 'q_values' or 'advantages'"),
         ({"optimizer": 0.1}, "optimizer is 0.1"),
     ],

@@ -96,18 +96,16 @@ def test_inputs_may_lie_anywhere(layout, transform):
 
 
 @pytest.mark.oldest
-def test_it_takes_what_vmap_takes_and_compiles_once():
-    traces = []
-
+def test_it_takes_what_vmap_takes_and_compiles_once(caplog):
     def draw(key, parts, count, *, shift):
-        traces.append(key)
         return jax.random.normal(key, (count,)) * parts["scale"].sum() + parts["offset"] + shift
 
     keys, axes = jax.random.split(jax.random.key(0), 3), (0, {"scale": -1, "offset": None}, None)
     for offset in (1.0, 2.0):
         arguments = keys, {"scale": np.arange(6.0).reshape(2, 3), "offset": offset}, 5
-        found = sharded_vmap(draw, axes)(*arguments, shift=np.arange(3))
-    assert len(traces) == 1
+        with jax.log_compiles():
+            found = sharded_vmap(draw, axes)(*arguments, shift=np.arange(3))
+    assert caplog.text.count("Compiling jit(_run)") == 1
     assert_same(found, jax.vmap(draw, axes)(*arguments, shift=np.arange(3)))
 
 

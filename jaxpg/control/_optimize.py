@@ -7,12 +7,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.tree_util import Partial
 from jaxtyping import Array
 
 from jaxpg._display import readable
-from jaxpg.control._step import Method, assess, checked_method
+from jaxpg._tracing import bounded_jit, traced
+from jaxpg.control._step import Ascent, assess, optimum, start
 from jaxpg.evaluation._criteria import Criterion
-from jaxpg.gradients._descent import as_arrays, spoilt, static_function
+from jaxpg.gradients._descent import Descent, spoilt
+from jaxpg.gradients._parameters import check_function
 from jaxpg.gradients._theorem import Params, Policy, linearised, policy_gradient
 from jaxpg.models._checks import check_count
 from jaxpg.models._model import Model
@@ -58,8 +61,8 @@ def optimize(
 
     Args:
         params: where to start, or an earlier `Run` to resume.
-        optimizer: it sees the negated objective, so pass it as you would to minimise a loss.
-            Those that need the value or search along a line are given what they need.
+        optimizer: pass it as you would to minimise a loss. One that reads the loss, like
+            `polyak_sgd`, sees the regret against the optimum of `solve`.
         gradient: a gradient function, like `natural_gradient`; with `key`, an estimator. Step n
             draws with `jax.random.fold_in(key, n)`.
         project: applied to the parameters after each step, like `project_simplex`.
@@ -78,31 +81,34 @@ def optimize(
     if isinstance(params, Run):
         optimizer_state = params.optimizer_state if optimizer_state is None else optimizer_state
         params, taken = params.params, params.steps[-1]
-    params = as_arrays(params)
-    linearised(mdp, policy, params, criterion)
-    method = checked_method(policy, optimizer, gradient, project, key)
-    record = None if record is None else static_function("record", record)
-    start = (params, optimizer_state, jnp.asarray(taken, jnp.int32))
-    return _run(method, record, steps, min(every, max(steps, 1)), mdp, criterion, key, *start)
+    problem = (mdp, policy, params, criterion)
+    ascent, descent, params, state = start(
+        problem, optimizer, optimizer_state, gradient, project, key
+    )
+    if record is not None:
+        check_function("record", record)
+        record = traced(record, params)
+    every, taken = min(every, max(steps, 1)), jnp.asarray(taken, jnp.int32)
+    return _run(ascent, descent, record, steps, every, key, params, state, taken)
 
 
-@jax.jit(static_argnames=("method", "record", "steps", "every"))
+@bounded_jit(static_argnames=("steps", "every"))
 def _run(
-    method: Method,
-    record: Callable[[Params], Any] | None,
+    ascent: Ascent,
+    descent: Descent,
+    recorder: Partial | None,
     steps: int,
     every: int,
-    mdp: Model,
-    criterion: Criterion,
     key: Array | None,
     params: Params,
     state: Any,
     taken: Array,
 ) -> Run:
     """The last pass only evaluates. Inside the loop, it needs no second copy of the solver."""
-    record = record or (lambda _: None)
+    mdp, criterion, policy, *_ = ascent
+    record, best = partial(recorder or (lambda _: None)), optimum(ascent, descent)
     kept = jnp.minimum(jnp.arange(0, steps + every, every, jnp.int32), steps)
-    table = jax.eval_shape(lambda: linearised(mdp, method.policy, params, criterion)[0])
+    table = jax.eval_shape(lambda: linearised(mdp, policy, params, criterion)[0])
     entry = (jax.ShapeDtypeStruct((), table.dtype), jax.eval_shape(record, params))
 
     def blank(shapes: Any, *lead: int) -> Any:
@@ -110,7 +116,7 @@ def _run(
 
     def one_pass(index: Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
         params, state, ok, history = carry
-        objective, advance = assess(method, mdp, params, criterion)
+        objective, advance = assess(ascent, descent, best, params)
         wanted = (index % every == 0) | (index == steps)
         recorded = lax.cond(wanted, partial(record, params), partial(blank, entry[1]))
         # A step that is not kept writes to the place of the next one that is.
@@ -124,7 +130,6 @@ def _run(
         )
         return spoilt(params, sound), state, ok & sound, history
 
-    state = method.optimizer.init(params) if state is None else state
-    start = (params, state, jnp.array(True), blank(entry, len(kept)))
-    params, state, ok, (objectives, records) = lax.fori_loop(0, steps + 1, one_pass, start)
+    first = (params, state, jnp.array(True), blank(entry, len(kept)))
+    params, state, ok, (objectives, records) = lax.fori_loop(0, steps + 1, one_pass, first)
     return Run(params, objectives, records, state, ok, taken + kept)

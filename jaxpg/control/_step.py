@@ -1,28 +1,27 @@
 """One step of gradient ascent with an optax transformation."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import Partial
 from jaxtyping import Array
 
 from jaxpg._display import readable
+from jaxpg._tracing import bounded_jit, traced
+from jaxpg.control._solve import solve
 from jaxpg.evaluation._criteria import Criterion
 from jaxpg.evaluation._evaluate import analyse, evaluate
-from jaxpg.gradients._descent import (
-    as_arrays,
-    cast_like,
-    check_optimizer,
-    descend,
-    spoilt,
-    static_function,
-)
+from jaxpg.gradients._descent import Descent, Loss, cast_like, spoilt, start_descent
 from jaxpg.gradients._natural import fit_compatible, natural_gradient
+from jaxpg.gradients._parameters import check_function
 from jaxpg.gradients._theorem import (
     Params,
     Policy,
     autodiff_gradient,
+    current_policy,
     linearised,
     policy_gradient,
     table_weights,
@@ -48,13 +47,19 @@ class Step(NamedTuple):
     ok: Array
 
 
-class Method(NamedTuple):
-    """The functions that define an ascent. A program is compiled once for each set of them."""
+class Ascent(NamedTuple):
+    """What is maximised, with the user's functions as they are now."""
 
-    policy: Policy
-    optimizer: Any
-    gradient: Callable[..., Params]
-    project: Callable[[Params], Params] | None
+    mdp: Model
+    criterion: Criterion
+    policy: Partial
+    gradient: Partial
+    project: Partial
+
+    def loss(self, best: Array | None, key: Array | None) -> Loss:
+        """The regret against the objective `best`, or without it the negated objective."""
+        best = jnp.zeros((), self.mdp.rewards.dtype) if best is None else best
+        return Loss(Partial(_loss, best, self), Partial(_direction, self, key))
 
 
 def optimize_step(
@@ -77,63 +82,113 @@ def optimize_step(
     >>> step.params.tolist(), float(step.objective)
     ([[-0.5, 0.5]], 2.0)
     """
-    params = as_arrays(params)
-    linearised(mdp, policy, params, criterion)
-    method = checked_method(policy, optimizer, gradient, project, key)
-    return _step(method, mdp, params, criterion, optimizer_state, key)
+    problem = (mdp, policy, params, criterion)
+    ascent, descent, params, state = start(
+        problem, optimizer, optimizer_state, gradient, project, key
+    )
+    return _step(ascent, descent, params, state, key)
 
 
-@jax.jit(static_argnames="method")
-def _step(
-    method: Method, mdp: Model, params: Params, criterion: Criterion, state: Any, key: Array | None
-) -> Step:
-    objective, advance = assess(method, mdp, params, criterion)
+@bounded_jit()
+def _step(ascent: Ascent, descent: Descent, params: Params, state: Any, key: Array | None) -> Step:
+    objective, advance = assess(ascent, descent, optimum(ascent, descent), params)
     params, state, ok = advance(state, key)
     return Step(spoilt(params, ok), state, objective, ok)
 
 
-def assess(
-    method: Method, mdp: Model, params: Params, criterion: Criterion
-) -> tuple[Array, Callable[[Any, Array | None], tuple[Params, Any, Array]]]:
-    """The objective, and the function that steps from here. They share one evaluation."""
-    policy, optimizer, gradient, _ = method
-    project = method.project or (lambda params: params)
-    table, pull_back = linearised(mdp, policy, params, criterion)
-    analysis = analyse(mdp, table, criterion)
-    objective = analysis.evaluation.objective
-    exact = pull_back(table_weights(analysis, theorem_weights(analysis.solved), table))
-
-    def ascent(key: Array | None) -> Params:
-        if gradient is policy_gradient:
-            return exact
-        if gradient is natural_gradient:
-            return fit_compatible(mdp, policy, params, analysis).weights
-        found = gradient(*(() if key is None else (key,)), mdp, policy, params, criterion)
-        check_like(found, params)
-        return found
-
-    def loss(trial: Params) -> Array:
-        return -evaluate(mdp, policy(project(trial)), criterion).objective
-
-    def advance(state: Any, key: Array | None) -> tuple[Params, Any, Array]:
-        # optax minimises. A line search needs the true slope, whatever the direction.
-        direction, slope = jax.tree.map(jnp.negative, (ascent(key), exact))
-        moved, state, ok = descend(
-            optimizer, state, params, loss=loss, value=-objective, slope=slope, direction=direction
-        )
-        return cast_like(project(moved), params), state, ok
-
-    return objective, advance
-
-
-def checked_method(policy: Policy, optimizer: Any, gradient: Any, project: Any, key: Any) -> Method:
-    check_optimizer(optimizer)
+def start(
+    problem: tuple[Model, Policy, Params, Criterion],
+    optimizer: Any,
+    state: Any,
+    gradient: Any,
+    project: Any,
+    key: Array | None,
+) -> tuple[Ascent, Descent, Params, Any]:
+    """Check the arguments, and trace the functions among them."""
+    mdp, policy, _, criterion = problem
+    current, params, _ = current_policy(*problem)
+    check_function("gradient", gradient)
     if key is not None and gradient in (policy_gradient, autodiff_gradient, natural_gradient):
         raise ValueError(
             "key is given, but gradient is exact and draws nothing; leave key out, or pass an "
             "estimator as gradient."
         )
-    project = None if project is None else static_function("project", project)
-    return Method(
-        static_function("policy", policy), optimizer, static_function("gradient", gradient), project
-    )
+    if gradient in (policy_gradient, natural_gradient):
+        gradient = Partial(gradient)
+    else:
+        gradient = traced(partial(_call_gradient, gradient, policy), key, mdp, params, criterion)
+    if project is None:
+        project = Partial(_unchanged)
+    else:
+        check_function("project", project)
+        project = traced(partial(_projected, project), params)
+    ascent = Ascent(mdp, criterion, current, gradient, project)
+    loss = ascent.loss(jax.ShapeDtypeStruct((), mdp.rewards.dtype), key)  # type: ignore[arg-type]
+    descent, state = start_descent(optimizer, loss, params, state)
+    return ascent, descent, params, state
+
+
+def optimum(ascent: Ascent, descent: Descent) -> Array | None:
+    """The best objective of any policy, if the optimiser needs a loss that is 0 there."""
+    if not descent.reads_level:
+        return None
+    return solve(ascent.mdp, ascent.criterion).objective.astype(ascent.mdp.rewards.dtype)
+
+
+def assess(
+    ascent: Ascent, descent: Descent, best: Array | None, params: Params
+) -> tuple[Array, Callable[[Any, Array | None], tuple[Params, Any, Array]]]:
+    """The objective, and the function that steps from here. They share one evaluation."""
+    mdp, criterion, policy, gradient, project = ascent
+    table, pull_back = linearised(mdp, policy, params, criterion)
+    analysis = analyse(mdp, table, criterion)
+    objective = analysis.evaluation.objective
+    exact = pull_back(table_weights(analysis, theorem_weights(analysis.solved), table))
+    value = -objective if best is None else jnp.maximum(best - objective, 0)
+
+    def uphill(key: Array | None) -> Params:
+        if gradient.func is policy_gradient:
+            return exact
+        if gradient.func is natural_gradient:
+            return fit_compatible(mdp, policy, params, analysis).weights
+        return gradient(key, mdp, params, criterion)
+
+    def advance(state: Any, key: Array | None) -> tuple[Params, Any, Array]:
+        # optax minimises. A line search needs the true slope, whatever the direction.
+        direction, slope = jax.tree.map(jnp.negative, (uphill(key), exact))
+        loss = ascent.loss(best, key)
+        moved, state, ok = descent.step(loss, state, params, value, slope, direction)
+        return project(moved), state, ok
+
+    return objective, advance
+
+
+def _loss(best: Array, ascent: Ascent, trial: Params) -> Array:
+    mdp, criterion, policy, _, project = ascent
+    return best - evaluate(mdp, policy(project(trial)), criterion).objective
+
+
+def _direction(ascent: Ascent, key: Array | None, trial: Params, number: int) -> Params:
+    mdp, criterion, policy, gradient, project = ascent
+    if gradient.func in (policy_gradient, natural_gradient):
+        uphill = gradient(mdp, policy, project(trial), criterion)
+    else:
+        key = None if key is None else jax.random.fold_in(key, number)
+        uphill = gradient(key, mdp, project(trial), criterion)
+    return jax.tree.map(jnp.negative, uphill)
+
+
+def _call_gradient(
+    gradient: Any, policy: Policy, key: Array | None, mdp: Model, params: Params, criterion: Any
+) -> Params:
+    found = gradient(*(() if key is None else (key,)), mdp, policy, params, criterion)
+    check_like(found, params)
+    return found
+
+
+def _projected(project: Callable[[Params], Params], params: Params) -> Params:
+    return cast_like(project(params), params)
+
+
+def _unchanged(params: Params) -> Params:
+    return params

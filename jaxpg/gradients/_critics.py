@@ -1,17 +1,27 @@
 """Critics of any form, and the gradient that a critic gives."""
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.tree_util import Partial
 from jaxtyping import Array
 
+from jaxpg._tracing import bounded_jit, traced
 from jaxpg.evaluation._criteria import Criterion, time_steps
 from jaxpg.evaluation._evaluate import analyse
-from jaxpg.gradients._descent import as_arrays, check_optimizer, descend, spoilt, static_function
-from jaxpg.gradients._regression import Critic, centred, mean_square, regression, stationarity
+from jaxpg.gradients._descent import Descent, Loss, spoilt, start_descent
+from jaxpg.gradients._parameters import as_parameters, check_function
+from jaxpg.gradients._regression import (
+    Critic,
+    centred,
+    decision_weights,
+    mean_square,
+    regression,
+    stationarity,
+)
 from jaxpg.gradients._theorem import Params, Policy, linearised, table_weights
 from jaxpg.models._checks import as_numbers, check_count
 from jaxpg.models._model import Model
@@ -42,16 +52,14 @@ def fit_critic(
     (2.0, 0.5)
     """
     table = linearised(mdp, policy, params, criterion)[0]
-    check_optimizer(optimizer)
     if target not in ("q_values", "advantages"):
         raise ValueError(f"target is {target!r}; give 'q_values' or 'advantages'.")
-    critic, weights = static_function("critic", critic), as_arrays(weights)
-    for leaf in jax.tree.leaves(weights):
-        if not jnp.issubdtype(leaf.dtype, jnp.floating):
-            raise ValueError(f"weights holds {leaf.dtype}; convert it to floats.")
+    check_function("critic", critic)
+    weights, steps = as_parameters("weights", weights), check_count("steps", steps, least=0)
     _check_shape("critic(weights)", jnp.shape(critic(weights)), mdp, criterion)
-    steps = check_count("steps", steps, least=0)
-    return _fit(mdp, table, criterion, weights, critic, optimizer, steps, target)
+    fit = _Fit(traced(critic, weights), *_pose(mdp, table, criterion, target))
+    descent, state = start_descent(optimizer, fit.loss, weights)
+    return _fit(fit, descent, state, weights, steps)
 
 
 def critic_gradient(
@@ -83,17 +91,28 @@ def _by_critic(mdp: Model, table: Array, criterion: Criterion, values: Array) ->
     return table_weights(analysis, visits * centred(values, analysis.problem.pi), table)
 
 
-@jax.jit(static_argnames=("critic", "optimizer", "steps", "target"))
-def _fit(
-    mdp: Model,
-    table: Array,
-    criterion: Criterion,
-    weights: Params,
-    critic: Callable[[Params], Array],
-    optimizer: Any,
-    steps: int,
-    target: str,
-) -> Critic:
+class _Fit(NamedTuple):
+    """A weighted least-squares problem."""
+
+    critic: Partial
+    live: Array
+    importance: Array  # d·π
+    targets: Array
+    valid: Array
+
+    def predict(self, weights: Params) -> Array:
+        return jnp.where(self.live, self.critic(weights), 0).astype(self.targets.dtype)
+
+    def error(self, weights: Params) -> Array:
+        return mean_square(self.importance, self.targets - self.predict(weights))
+
+    @property
+    def loss(self) -> Loss:
+        return Loss(Partial(_Fit.error, self))
+
+
+@jax.jit(static_argnames="target")
+def _pose(mdp: Model, table: Array, criterion: Criterion, target: str) -> tuple[Array, ...]:
     analysis = analyse(mdp, table, criterion)
     live, solved = analysis.problem.live, analysis.solved
     visits, targets = regression(analysis)
@@ -102,26 +121,21 @@ def _fit(
         if solved.transient_visits is not None:
             baseline = jnp.where(solved.transient_visits > 0, solved.rate, baseline)
         targets += jnp.where(jnp.isfinite(baseline), baseline, 0)[..., None] * live
+    return live, decision_weights(analysis, visits), targets, analysis.has_gradient
 
-    def predict(weights: Params) -> Array:
-        return jnp.where(live, critic(weights), 0).astype(table.dtype)
 
-    def loss(weights: Params) -> Array:
-        return mean_square(analysis, visits, targets - predict(weights))
-
+@bounded_jit(static_argnames="steps")
+def _fit(fit: _Fit, descent: Descent, state: Any, weights: Params, steps: int) -> Critic:
     def step(_: Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
         weights, state, ok = carry
-        value, slope = jax.value_and_grad(loss)(weights)
-        weights, state, sound = descend(
-            optimizer, state, weights, loss=loss, value=value, slope=slope, direction=slope
-        )
+        value, slope = jax.value_and_grad(fit.error)(weights)
+        weights, state, sound = descent.step(fit.loss, state, weights, value, slope, slope)
         return weights, state, ok & sound
 
-    start = (weights, optimizer.init(weights), analysis.has_gradient)
-    weights, _, ok = lax.fori_loop(0, steps, step, start)
-    values, error = predict(weights), jnp.sqrt(loss(weights))
-    pull_back = jax.vjp(lambda w: visits[..., None] * analysis.problem.pi * predict(w), weights)[1]
-    residual = stationarity(pull_back, targets - values, targets)
+    weights, _, ok = lax.fori_loop(0, steps, step, (weights, state, fit.valid))
+    values, error = fit.predict(weights), jnp.sqrt(fit.error(weights))
+    pull_back = jax.vjp(lambda w: fit.importance * fit.predict(w), weights)[1]
+    residual = stationarity(pull_back, fit.targets - values, fit.targets)
     ok &= jnp.isfinite(error)
     weights, values, residual, error = spoilt((weights, values, residual, error), ok)
     return Critic(weights, values, residual, ok, error)

@@ -3,21 +3,24 @@
 import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
+from jax.tree_util import Partial
 from jaxtyping import Array
 
+from jaxpg._tracing import bounded_jit
 from jaxpg.evaluation._criteria import Criterion
 from jaxpg.evaluation._evaluate import Analysis, analyse
-from jaxpg.gradients._descent import as_arrays, spoilt, static_function
+from jaxpg.gradients._descent import spoilt
 from jaxpg.gradients._regression import (
     Critic,
     centred,
+    decision_weights,
     mean_square,
     reached,
     regression,
     stationarity,
 )
 from jaxpg.gradients._scores import evenly_centred, find_support, fit_scores, log_conditioned
-from jaxpg.gradients._theorem import Params, Policy, linearised, table_weights
+from jaxpg.gradients._theorem import Params, Policy, current_policy, table_weights
 from jaxpg.models._model import Model
 
 
@@ -32,8 +35,8 @@ def compatible_critic(mdp: Model, policy: Policy, params: Params, criterion: Cri
     >>> compatible_critic(mdp, jax.nn.softmax, jnp.zeros((1, 2)), Discounted(0.75)).values.tolist()
     [[-0.5, 0.5]]
     """
-    table = linearised(mdp, policy, params, criterion)[0]
-    return _compatible(mdp, static_function("policy", policy), as_arrays(params), criterion, table)
+    current, params, table = current_policy(mdp, policy, params, criterion)
+    return _compatible(mdp, current, params, criterion, table)
 
 
 def natural_gradient(mdp: Model, policy: Policy, params: Params, criterion: Criterion) -> Params:
@@ -49,18 +52,18 @@ def natural_gradient(mdp: Model, policy: Policy, params: Params, criterion: Crit
     return compatible_critic(mdp, policy, params, criterion).weights
 
 
-@jax.jit(static_argnames="policy")
+@bounded_jit()
 def _compatible(
-    mdp: Model, policy: Policy, params: Params, criterion: Criterion, table: Array
+    mdp: Model, policy: Partial, params: Params, criterion: Criterion, table: Array
 ) -> Critic:
     return fit_compatible(mdp, policy, params, analyse(mdp, table, criterion))
 
 
-def fit_compatible(mdp: Model, policy: Policy, params: Params, analysis: Analysis) -> Critic:
+def fit_compatible(mdp: Model, policy: Partial, params: Params, analysis: Analysis) -> Critic:
     table, pull_back = jax.vjp(policy, params)
     live, valid = analysis.problem.live, analysis.has_gradient
     visits, targets = regression(analysis)
-    if closed_form := policy is jax.nn.softmax:
+    if closed_form := policy.func is jax.nn.softmax:
         possible = live & (params > -jnp.inf)
         used, _, goal = _pose(mdp, analysis, possible, log_conditioned(params, possible))
         weights = evenly_centred(goal, used).astype(params.dtype)
@@ -77,7 +80,7 @@ def fit_compatible(mdp: Model, policy: Policy, params: Params, analysis: Analysi
     residual = stationarity(gradient, visits[..., None] * errors, visits[..., None] * targets)
     eps = max(jnp.finfo(leaf.dtype).eps for leaf in jax.tree.leaves((params, table, targets)))
     ok = valid if closed_form else valid & (residual <= 8 * eps**0.5)
-    error = jnp.sqrt(mean_square(analysis, visits, errors))
+    error = jnp.sqrt(mean_square(decision_weights(analysis, visits), errors))
     weights, values, residual, error = spoilt((weights, values, residual, error), ok)
     return Critic(weights, values, residual, ok, error)
 

@@ -1,7 +1,7 @@
 """What a critic is fitted to, with what weights, and how well it fits."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -114,7 +114,10 @@ def stationarity(pull_back: Callable[[Array], Params], errors: Array, targets: A
     return lax.stop_gradient(ratio(sizes[0], sizes[1:].max() + underflow))
 
 
-def mean_square(analysis: Analysis, visits: Array, errors: Any) -> Array:
-    """The mean of `errors`² under d·π."""
-    weights = visits[..., None] * analysis.problem.pi * analysis.problem.live
+def decision_weights(analysis: Analysis, visits: Array) -> Array:
+    """d·π, and 0 at forbidden actions and terminal states."""
+    return visits[..., None] * analysis.problem.pi * analysis.problem.live
+
+
+def mean_square(weights: Array, errors: Array) -> Array:
     return ratio((weights * jnp.square(errors)).sum(), weights.sum())

@@ -6,11 +6,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import Partial
 from jaxtyping import Array
 
+from jaxpg._tracing import bounded_jit, traced
 from jaxpg.evaluation._criteria import Criterion, time_steps
 from jaxpg.evaluation._evaluate import Analysis, analyse
 from jaxpg.evaluation._problem import Solved
+from jaxpg.gradients._parameters import as_parameters, check_function, check_parameters
 from jaxpg.linalg._derivatives import poison
 from jaxpg.models._checks import is_traced
 from jaxpg.models._model import Model
@@ -22,6 +25,7 @@ Policy = Callable[[Params], Array]
 GradientFunction = Callable[[Model, Policy, Params, Criterion], Params]
 # Any other policy may read state that changes between calls, so a plain call must run it afresh.
 PURE_POLICIES = (jax.nn.softmax, direct, escort)
+POLICY = " from params to a table, like jax.nn.softmax"
 
 
 def policy_gradient(mdp: Model, policy: Policy, params: Params, criterion: Criterion) -> Params:
@@ -53,20 +57,37 @@ def linearised(
     Splitting the chain rule here lets a plain call check the table, and reuse the compiled solver
     whatever the policy.
     """
-    if not callable(policy):
-        raise ValueError("policy must be a function from params to a table, like jax.nn.softmax.")
-    for leaf in jax.tree.leaves(params):
-        if not jnp.issubdtype(dtype := jnp.result_type(leaf), jnp.floating):
-            raise ValueError(f"params holds {dtype}, which has no gradient; convert it to floats.")
+    check_function("policy", policy, POLICY)
+    check_parameters("params", params)
     pull_back: Callable[[Array], tuple[Params]]
-    if any(policy is pure for pure in PURE_POLICIES) and not is_traced(params):
+    if _is_pure(policy) and not is_traced(params):
+        policy = Partial(policy)
         output, pull_back = _compiled_table(policy, params), partial(_pulled_back, policy, params)
     else:
         output, pull_back = jax.vjp(policy, params)
+    table = _checked_table(mdp, output, criterion)
+    return table, lambda weights: pull_back(weights.astype(output.dtype))[0]
+
+
+def current_policy(
+    mdp: Model, policy: Policy, params: Params, criterion: Criterion
+) -> tuple[Partial, Params, Array]:
+    """The policy as it is now, to pass to a compiled program, `params` as arrays, and its table."""
+    check_function("policy", policy, POLICY)
+    params = as_parameters("params", params)
+    current = Partial(policy) if _is_pure(policy) else traced(policy, params)
+    return current, params, _checked_table(mdp, _compiled_table(current, params), criterion)
+
+
+def _is_pure(policy: Policy) -> bool:
+    return any(policy is pure for pure in PURE_POLICIES)
+
+
+def _checked_table(mdp: Model, output: Array, criterion: Criterion) -> Array:
     table = policy_table(mdp, output, steps=time_steps(criterion), name="policy(params)")
     if not jnp.issubdtype(output.dtype, jnp.floating):
         raise ValueError("policy(params) holds integers, which have no gradient; return floats.")
-    return table, lambda weights: pull_back(weights.astype(output.dtype))[0]
+    return table
 
 
 def table_weights(analysis: Analysis, weights: Array, table: Array) -> Array:
@@ -106,11 +127,11 @@ def _by_autodiff(mdp: Model, table: Array, criterion: Criterion) -> Array:
     return differentiate(mdp, table, criterion)[0]
 
 
-@jax.jit(static_argnames="policy")
-def _compiled_table(policy: Policy, params: Params) -> Array:
+@bounded_jit()
+def _compiled_table(policy: Partial, params: Params) -> Array:
     return policy(params)
 
 
-@jax.jit(static_argnames="policy")
-def _pulled_back(policy: Policy, params: Params, weights: Array) -> tuple[Params]:
+@jax.jit
+def _pulled_back(policy: Partial, params: Params, weights: Array) -> tuple[Params]:
     return jax.vjp(policy, params)[1](weights)

@@ -1,5 +1,6 @@
 """Auditing sampled gradients against the exact one."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -9,8 +10,9 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
 from jaxpg._display import readable
+from jaxpg._tracing import bounded_jit, traced
 from jaxpg.evaluation._criteria import Criterion
-from jaxpg.gradients._descent import as_arrays, static_function
+from jaxpg.gradients._parameters import as_arrays, check_function
 from jaxpg.gradients._theorem import Params, Policy, policy_gradient
 from jaxpg.gradients._verify import check_like
 from jaxpg.models._checks import as_numbers, check_count, float_dtype, is_traced, refuse
@@ -97,30 +99,41 @@ def draw_moments(
     key: Array, estimator: Estimator, problem: Any, exact: Params, samples: int, up_to_scale: bool
 ) -> Moments:
     mdp, policy, params, criterion = problem
-    functions = static_function("estimator", estimator), static_function("policy", policy)
+    check_function("estimator", estimator)
     samples, ignored = check_count("samples", samples), flat(exact) * up_to_scale
-    return _draw_moments(key, mdp, params, criterion, ignored, functions, samples)
+    sample = traced(partial(_sample, estimator, policy), key, mdp, params, criterion)
+    width = _width(samples, ignored.size + jnp.size(policy(params)))
+    return _draw_moments(key, mdp, params, criterion, ignored, sample, samples, width)
 
 
-@jax.jit(static_argnames=("functions", "samples"))
+def _sample(
+    estimator: Estimator,
+    policy: Policy,
+    key: Array,
+    mdp: Model,
+    params: Params,
+    criterion: Criterion,
+) -> Array:
+    gradient = estimator(key, mdp, policy, params, criterion)
+    check_like(gradient, params)
+    return flat(gradient)
+
+
+@bounded_jit(static_argnames=("samples", "width"))
 def _draw_moments(
     key: Array,
     mdp: Model,
     params: Params,
     criterion: Criterion,
     ignored: Array,
-    functions: tuple[Any, ...],
+    sample: Any,
     samples: int,
+    width: int,
 ) -> Moments:
-    estimator, policy = functions
-
     def draw(index: Array) -> Array:
-        gradient = estimator(jax.random.fold_in(key, index), mdp, policy, params, criterion)
-        check_like(gradient, params)
-        return flat(gradient).astype(ignored.dtype)
+        return sample(jax.random.fold_in(key, index), mdp, params, criterion).astype(ignored.dtype)
 
-    size = ignored.size + jax.eval_shape(policy, params).size
-    return gather(jax.vmap(draw), samples, _width(samples, size), ignored)
+    return gather(jax.vmap(draw), samples, width, ignored)
 
 
 def given_moments(gradients: Any, exact: Params, up_to_scale: bool) -> Moments:

@@ -6,12 +6,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.tree_util import Partial
 from jaxtyping import Array
 
+from jaxpg._tracing import bounded_jit, traced
 from jaxpg.evaluation._criteria import Criterion
-from jaxpg.gradients._descent import as_arrays, check_optimizer, descend, spoilt, static_function
+from jaxpg.gradients._descent import Descent, Loss, spoilt, start_descent
+from jaxpg.gradients._parameters import as_parameters, check_function
 from jaxpg.gradients._setting import Setting
-from jaxpg.gradients._theorem import Params, Policy, linearised
+from jaxpg.gradients._theorem import Params, Policy, current_policy
 from jaxpg.gradients._update import Update, checked_update
 from jaxpg.models._checks import check_count
 from jaxpg.models._model import Model
@@ -46,67 +49,74 @@ def learn_critic(
             compatible w·∇log π, and `weights`, like `params`, start at zero.
     """
     problem = (mdp, policy, params, criterion)
-    table = linearised(*problem)[0]
-    check_optimizer(optimizer)
-    if critic is not None:
-        if weights is None:
-            raise ValueError("weights is missing; give the critic's initial weights.")
-        critic = static_function("critic", critic)
-        checked_update(problem, critic(weights), name="critic(weights)")
-    weights = as_arrays(jax.tree.map(jnp.zeros_like, params) if weights is None else weights)
+    current, params, table = current_policy(*problem)
     counts = check_count("steps", steps), check_count("episodes", episodes)
-    functions = static_function("policy", policy), critic, optimizer
-    return _learn(key, mdp, table, params, criterion, weights, functions, counts)
+    if critic is not None and weights is None:
+        raise ValueError("weights is missing; give the critic's initial weights.")
+    weights = jax.tree.map(jnp.zeros_like, params) if weights is None else weights
+    weights = as_parameters("weights", weights)
+    if critic is None:
+        predict, shape = Partial(_compatible, mdp, current, params, criterion, table), table.shape
+    else:
+        check_function("critic", critic)
+        values = critic(weights)
+        checked_update(problem, values, name="critic(weights)")
+        predict, shape = traced(critic, weights), jnp.shape(values)
+    # A critic with a time axis needs returns by time, even from a stationary policy.
+    if len(shape) + _is_by_state(shape, mdp) == 3:
+        table = jnp.broadcast_to(table, (shape[0], *mdp.rewards.shape))
+    sums = jax.ShapeDtypeStruct((1, *table.shape)[-3:], table.dtype)
+    loss = Loss(Partial(_loss, mdp, predict, sums, sums))
+    descent, state = start_descent(optimizer, loss, weights)
+    start = (weights, state)
+    return _learn(key, mdp, table, criterion, predict, descent, start, counts, critic is None)
 
 
-@jax.jit(static_argnames=("functions", "counts"))
+@bounded_jit(static_argnames=("counts", "compatible"))
 def _learn(
     key: Array,
     mdp: Model,
     table: Array,
-    params: Params,
     criterion: Criterion,
-    weights: Params,
-    functions: tuple[Any, ...],
+    critic: Partial,
+    descent: Descent,
+    start: tuple[Params, Any],
     counts: tuple[int, int],
+    compatible: bool,
 ) -> LearntCritic:
-    (policy, critic, optimizer), (steps, episodes) = functions, counts
-    setting = Setting(mdp, table, criterion, Update())
-    if critic is None:
-        change = jax.linearize(policy, params)[1]
-
-        def critic(weights: Params) -> Array:
-            return setting.scores(change(weights)).reshape(table.shape)
-
-    shape = jax.eval_shape(critic, weights).shape
-    by_state = shape[-2:] != mdp.rewards.shape and len(shape) < 3
-    if len(shape) + by_state == 3:
-        # A critic with a time axis needs returns by time, even from a stationary policy.
-        timed = jnp.broadcast_to(table, (shape[0], *mdp.rewards.shape))
-        sample = episode_sampler(Setting(mdp, timed, criterion, Update()))
-    else:
-        sample = episode_sampler(setting)
+    sample, (steps, episodes) = episode_sampler(Setting(mdp, table, criterion, Update())), counts
 
     def step(carry: tuple[Any, ...], key: Array) -> tuple[tuple[Any, ...], None]:
         weights, state, earned, seen, ok = carry
         credit, visits, sound = sample(key, episodes)
         # Scores average to zero in each state, so removing earlier means removes only noise.
-        baseline = earned / jnp.where(seen > 0, seen, 1) * (functions[1] is None)
-        targets = credit - visits * baseline[:, None]
-
-        def loss(weights: Params) -> Array:
-            values = critic(weights)[..., None] if by_state else critic(weights)
-            values = jnp.where(setting.live, values, 0)
-            return (values * (visits * values / 2 - targets)).sum()
-
+        baseline = earned / jnp.where(seen > 0, seen, 1) * compatible
+        loss = Partial(_loss, mdp, critic, visits, credit - visits * baseline[:, None])
         value, slope = jax.value_and_grad(loss)(weights)
-        weights, state, finite = descend(
-            optimizer, state, weights, loss=loss, value=value, slope=slope, direction=slope
-        )
+        weights, state, finite = descent.step(Loss(loss), state, weights, value, slope, slope)
         earned, seen = earned + credit.sum((0, 2)), seen + visits.sum((0, 2))
         return (weights, state, earned, seen, ok & sound & finite), None
 
     zeros = jnp.zeros(mdp.num_states, table.dtype)
-    start = (weights, optimizer.init(weights), zeros, zeros, jnp.array(True))
-    (weights, *_, ok), _ = lax.scan(step, start, jax.random.split(key, steps))
+    carry = (*start, zeros, zeros, jnp.array(True))
+    (weights, *_, ok), _ = lax.scan(step, carry, jax.random.split(key, steps))
     return LearntCritic._make((*spoilt((weights, critic(weights)), ok), ok))
+
+
+def _loss(mdp: Model, critic: Partial, visits: Array, credit: Array, weights: Params) -> Array:
+    """½ Σ visits · (f − mean return)², which has the gradient of the loss over single returns."""
+    values = critic(weights)
+    values = values[..., None] if _is_by_state(values.shape, mdp) else values
+    values = jnp.where(mdp.mask & ~mdp.terminal[:, None], values, 0)
+    return (visits * jnp.square(values - credit / jnp.where(visits > 0, visits, 1))).sum() / 2
+
+
+def _compatible(
+    mdp: Model, policy: Partial, params: Params, criterion: Criterion, table: Array, weights: Params
+) -> Array:
+    change = jax.jvp(policy, (params,), (weights,))[1]
+    return Setting(mdp, table, criterion, Update()).scores(change).reshape(table.shape)
+
+
+def _is_by_state(shape: tuple[int, ...], mdp: Model) -> bool:
+    return shape[-2:] != mdp.rewards.shape and len(shape) < 3

@@ -8,10 +8,10 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
+from jaxpg._tracing import bounded_jit
 from jaxpg.evaluation._criteria import Criterion
-from jaxpg.gradients._descent import static_function
 from jaxpg.gradients._setting import Setting
-from jaxpg.gradients._theorem import Params, Policy, linearised
+from jaxpg.gradients._theorem import Params, Policy, current_policy
 from jaxpg.gradients._update import Update, checked_update
 from jaxpg.linalg._derivatives import poison
 from jaxpg.linalg._products import mixture
@@ -32,12 +32,12 @@ def reinforce_variance(
     0.125
     """
     problem = (mdp, policy, params, criterion)
-    table = linearised(*problem)[0]
+    current, params, table = current_policy(*problem)
     update = checked_update(problem, baseline, bootstrap=False, name="baseline")
-    return _variance(mdp, table, params, criterion, update, static_function("policy", policy))
+    return _variance(mdp, table, params, criterion, update, current)
 
 
-@jax.jit(static_argnames="policy")
+@bounded_jit()
 def _variance(
     mdp: Model, table: Array, params: Params, criterion: Criterion, update: Update, policy: Policy
 ) -> Array:
