@@ -95,6 +95,15 @@ def test_traced_rewards_are_paid_or_spoil_the_model():
     assert np.isnan(unchosen.rewards[0, :2]).all() and (unchosen.rewards[1, :2] == -1).all()
 
 
+def test_the_gradient_reaches_a_paid_reward():
+    def earned(rewards):
+        mdp = SparseMDP(ALL, NO_ROWS, rewards, terminal=ENDS, terminal_rewards="paid")
+        return mdp.rewards[2:].sum()
+
+    assert jax.jit(jax.grad(earned))(R).tolist() == [0, 0, 2, 2]
+    assert jax.jit(jax.grad(earned))(BY_TRANSITION).sum((1, 2)).tolist() == [0, 0, 2, 2]
+
+
 def test_long_rows_names_and_files_keep_a_paid_model(tmp_path):
     states = 400
     state = np.r_[np.zeros(states, int), 1:states]

@@ -9,6 +9,7 @@ from jaxpg.io._terminal import with_absorbing_terminal
 from jaxpg.models._alignment import Axis, aligned, axes_of, chain_states, holds_pandas, is_pandas
 from jaxpg.models._arguments import as_rewards
 from jaxpg.models._checks import as_numbers, sums_to_one
+from jaxpg.models._from_edges import scipy_edges
 from jaxpg.models._mdp import MDP
 from jaxpg.models._model import Edges, Model
 
@@ -61,12 +62,7 @@ def from_mdptoolbox(P: Any, R: Any, **options: Any) -> Model:
             f"{actions} of shape {shapes[0]}, or an array of shape {(states, actions)}."
         )
     if any(map(issparse, matrices)):
-        paid = [column[:, None] for column in table.T] if rewards is None else rewards
-        parts = [
-            _edges(action, *pair) for action, pair in enumerate(zip(matrices, paid, strict=True))
-        ]
-        edges = Edges(*map(np.concatenate, zip(*parts, strict=True)))
-        edges = edges._replace(reward=table) if rewards is None else edges
+        edges = _edges(matrices, rewards or table)
         return with_absorbing_terminal(assemble(edges, (states, actions), sparse=True, **options))
     if rewards is not None:
         table = np.stack([x.toarray() if issparse(x) else x for x in rewards], 1)
@@ -113,17 +109,17 @@ def _reward_table(rewards: Any, *axes: Axis) -> np.ndarray:
     return np.broadcast_to(table.reshape(states, -1), (states, actions))
 
 
-def _edges(action: int, matrix: Any, rewards: Any) -> Edges:
-    """The transitions of one action. Dense rewards may be a single column."""
-    from scipy.sparse import coo_array, csr_array, issparse
+def _edges(matrices: list[Any], rewards: Any) -> Edges:
+    """The transitions, with rewards from a table `[S, A]` or from a matrix for each action."""
+    from scipy.sparse import coo_array, vstack
 
-    entries = coo_array(matrix)
-    state, successor, probability = (x[entries.data != 0] for x in (*entries.coords, entries.data))
-    for empty in np.flatnonzero(np.bincount(state, minlength=entries.shape[0]) == 0):
+    state, action, successor, probability, shape = scipy_edges([*map(coo_array, matrices)], None)
+    rows = action.astype(np.int64) * shape[0] + state
+    for empty in np.flatnonzero(np.bincount(rows, minlength=shape[0] * shape[1]) == 0):
         raise ValueError(
-            f"P at action {action}, state {empty} sums to 0, not 1; give it a next state."
+            f"P at action {empty // shape[0]}, state {empty % shape[0]} sums to 0, not 1; give it "
+            "a next state."
         )
-    table = csr_array(rewards) if issparse(rewards) else np.broadcast_to(rewards, entries.shape)
-    return Edges(
-        state, np.full_like(state, action), successor, probability, table[state, successor]
-    )
+    if isinstance(rewards, list):
+        rewards = vstack([*map(coo_array, rewards)], format="csr")[rows, successor]
+    return Edges(state, action, successor, probability, rewards)

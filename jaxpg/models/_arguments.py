@@ -150,7 +150,7 @@ def terminal_flags(terminal: Any, lead: Shape, states: int, names: Any = None) -
     return _flags("terminal", terminal, _axes(lead, "state"))
 
 
-def _are_flags(array: Any, states: int) -> bool:
+def _are_flags(array: Any, states: int) -> Any:
     return array.shape[-1:] == (states,) and (is_traced(array) or np.isin(array, (0, 1)).all())
 
 

@@ -53,7 +53,7 @@ def widened(rows: Any) -> Any:
         return rows
     wide, eps = rows.astype(np.float32), float(jnp.finfo(rows.dtype).eps)
     totals = wide.sum(-1, keepdims=True)
-    return wide / namespace(rows).where(abs(totals - 1) <= 2 * eps, totals, 1)
+    return wide / namespace(rows).where(abs(totals - 1) <= 4 * eps, totals, 1)
 
 
 def is_float(array: Any) -> bool:

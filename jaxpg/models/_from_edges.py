@@ -100,7 +100,9 @@ def _best_width(counts: np.ndarray) -> int:
     return len(costs) if costs[-1] <= 1.5 * costs.min() + FREE_ENTRIES else int(costs.argmin()) + 1
 
 
-def checked_numbers(state: Any, action: Any, successor: Any, shape: Any) -> tuple[Any, Any]:
+def checked_numbers(
+    state: Any, action: Any, successor: Any, shape: Any
+) -> tuple[Any, tuple[int, int]]:
     given = {"state": state, "action": action, "successor": successor}
     if is_traced(given):
         raise ValueError("state, action and successor fix array shapes, so they cannot be traced.")

@@ -77,7 +77,13 @@ class MDP(Model):
         self._build(transitions, rest, labels, batched=True)
         return self
 
-    def _build(self, transitions: Any, rest: tuple, labels: dict[str, Any], batched: bool) -> None:
+    def _build(
+        self,
+        transitions: Any,
+        rest: tuple[Any, Any, Any, Any, TerminalRewards],
+        labels: dict[str, Any],
+        batched: bool,
+    ) -> None:
         if holds_pandas(transitions):
             states, actions = axes_of((len(transitions), len(transitions[0])), labels)
             transitions = aligned("transitions", transitions, actions, states)
@@ -87,7 +93,7 @@ class MDP(Model):
         self._fill(*arrays, *checked_labels(transitions.shape[:-1], arrays[1].shape[-2], **labels))
 
     def replace(self, **changes: Any) -> Self:
-        arguments = {"transitions": self.transitions} | self._arguments(changes)
+        arguments: dict[str, Any] = {"transitions": self.transitions} | self._arguments(changes)
         build = self.batch if self.rewards.ndim == 3 else type(self)
         changed = build(**arguments)
         if changed.num_states == self.num_states and not changes.keys() & {

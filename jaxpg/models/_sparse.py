@@ -91,16 +91,16 @@ class SparseMDP(Model):
         >>> SparseMDP.from_edges([0, 0], [0, 1], [0, 1], [1.0, 1.0], [0.0, 5.0], terminal=[1])
         SparseMDP(states=2, actions=2, dtype=float64)
         """
-        numbers, shape = checked_numbers(state, action, successor, shape)
+        (state, action, successor), shape = checked_numbers(state, action, successor, shape)
         axes = axes_of(shape, options)
         reward = as_rewards("reward", reward, *axes * (getattr(reward, "ndim", 1) == 2))
-        *arrays, present = pack(*numbers, probability, reward, shape)
+        *arrays, present = pack(state, action, successor, probability, reward, shape)
         mask = present if mask is None else as_numbers("mask", aligned("mask", mask, *axes))
         mask = mask * present if mask.shape in (present.shape, ()) else mask
         terminal, unchosen = options.get("terminal"), options.get("terminal_rewards") is None
         if unchosen and reward.ndim == 1 and not is_traced(reward, terminal):
             ends = terminal_flags(terminal, (), shape[0], axes[0].given)
-            check_unpaid(reward, ends[numbers[0]], ("edge",))
+            check_unpaid(reward, ends[state], ("edge",))
         return object.__new__(cls)._build(*arrays, **options | {"mask": mask})
 
     @classmethod
