@@ -4,6 +4,7 @@ import csv
 import itertools
 import os
 import re
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -207,7 +208,7 @@ def test_a_start_distribution_by_name(run, start):
 def test_terminal_states_by_name(run, model, ends):
     Path("ends.txt").write_text("broken\n")
     jaxpg.save("saved.npz", jaxpg.load("machine.csv"))
-    problem = f"{model} --gamma {GAMMA} --terminal {ends} --initial worn"
+    problem = f"{model} --gamma {GAMMA} --terminal {ends} --terminal-rewards ignored --initial worn"
     report = run(f"evaluate {problem} --policy run --output all.csv --json")
     assert_allclose(report["objective"], 20 / (1 - 0.6 * GAMMA))
     assert [row["action"] for row in rows("all.csv") if row["state"] == "broken"] == [""]
@@ -263,7 +264,10 @@ def test_names_stay_text(run):
     text = run(f"{command} --output all.csv")
     assert "\x1b" not in text and "[red]\\x1b[2J" in text and "x" * 40 not in text
     table = rows("all.csv")
-    assert [row["state"] for row in table] == [f"'{name}" for name in names[:3]] + names[3:]
+    assert [row["state"] for row in table] == [f"'{name}" for name in names[:3]] + [
+        r"[red]\x1b[2J",
+        *names[4:],
+    ]
     assert table[0]["action"] == "'+go" and Path("all.csv").read_bytes()[:3] == b"\xef\xbb\xbf"
     report = run(f"{command} --policy all.csv --initial '=1+1' --json")
     assert report["state_names"] == names and report["objective"] == 2
@@ -372,10 +376,102 @@ def test_bad_input_gets_one_line_before_any_work(run, monkeypatch, command, mess
 
 def test_the_opening_of_the_manual_is_what_the_commands_print(run):
     page = (Path(__file__).parents[1] / "docs/command-line.md").read_text(encoding="utf-8")
-    model, policy = re.findall(r"```csv\n(.*?)```", page, re.DOTALL)
-    Path("machine.csv").write_text(model)
-    Path("current.csv").write_text(policy)
+    tables = re.findall(r"```csv\n(.*?)```", page, re.DOTALL)
+    for name, text in zip(["machine", "current", "weather"], tables, strict=True):
+        Path(f"{name}.csv").write_text(text)
     for command, shown in re.findall(r"\$ jaxpg ([^\n]*)\n\.\.\.\n(.*?)```", page, re.DOTALL):
         text = run(command)
         assert all(part in text for part in shown.split("...\n"))
     assert Path("best.csv").exists()
+
+
+@pytest.fixture
+def on_sample(command_line):
+    shutil.copytree(Path(__file__).parent / "data/tables", ".", dirs_exist_ok=True)
+    return command_line
+
+
+@pytest.mark.parametrize(
+    ("command", "objective"),
+    [
+        ("solve done_column.csv --gamma 0.9 --initial 0", 284 / 31),
+        ("solve done_column.csv --gamma 0.9 --initial 0=1 --dtype float32", 284 / 31),
+        ("solve exponent_ids.csv --gamma 0.99 --initial 0", 100),
+        ("solve observed_steps.csv --normalize --gamma 0.95 --initial 1", 4560 / 139),
+        ("evaluate rounded_rows.csv --normalize --horizon 5 --initial A", 0.0769675717768053),
+    ],
+)
+def test_objectives_of_tables_in_other_forms(on_sample, command, objective):
+    tolerance = 1e-5 if "float32" in command else 1e-12
+    assert_allclose(on_sample(f"{command} --json")["objective"], objective, tolerance)
+
+
+@pytest.mark.parametrize(
+    ("table", "state", "share"),
+    [
+        ("matrix", "storm", 2 / 15),
+        ("no_rewards", "plus", 5 / 11),
+        ("shuffled_columns", "low", 17 / 32),
+    ],
+)
+def test_a_chain_without_rewards_gives_its_stationary_distribution(on_sample, table, state, share):
+    report = on_sample(f"evaluate {table}.csv --average --json")
+    assert_allclose(report["occupancy"][report["state_names"].index(state)], share)
+    text = on_sample(f"evaluate {table}.csv")
+    assert [state, f"{share:.6g}"] in words(text) and "stationary distribution" in text
+    assert "objective" not in text and "note" not in text
+
+
+def test_a_chain_that_ends_gives_its_expected_visits(on_sample):
+    text = on_sample("evaluate matrix.csv --initial dry --terminal storm")
+    visits = np.linalg.inv(np.eye(2) - [[0.7, 0.25], [0.4, 0.4]])[0]
+    assert ["drizzle", f"{visits[1]:.6g}"] in words(text) and "expected visits" in text
+    assert "every policy is worth 0" in on_sample("solve matrix.csv --gamma 0.5")
+
+
+def test_the_report_says_how_few_observations_the_best_actions_rest_on(on_sample):
+    command = "solve observed_steps.csv --normalize --gamma 0.95"
+    text = on_sample(f"{command} --output best.csv")
+    assert "Of 14 observations" in text and "as few as 2 (state 3, action 2)" in text
+    assert "optimistic" in text
+    assert on_sample(f"{command} --json")["observations"] == [[2, 4], [2, 3], [1, 2]]
+    assert [row["observations"] for row in rows("best.csv")] == list("242312")
+
+
+def test_tables_that_cannot_be_read_say_why(on_sample):
+    assert "'cycle'" in on_sample("solve by_cycle.csv --horizon 3 --initial well", status=2)
+    assert "--normalize" in on_sample("solve observed_steps.csv", status=2)
+    assert ".csv, .tsv or .npz" in on_sample("solve cassandra.mdp", status=2)
+
+
+@pytest.mark.parametrize("model", ["payoff.csv", "payoff.npz"])
+@pytest.mark.parametrize("ends", ["2,3", "ends.txt"])
+def test_the_reward_of_a_terminal_state_is_paid_by_choice(run, model, ends):
+    transitions, rewards = np.zeros((4, 2, 4)), np.array([-0.05, -0.05, 2, -1])
+    transitions[0] = [[0.2, 0.8, 0, 0], [0.9, 0, 0, 0.1]]
+    transitions[1] = [[0, 0.1, 0.7, 0.2], [0.8, 0.2, 0, 0]]
+    transitions[2, :, 2] = transitions[3, :, 3] = 1
+    np.savez("payoff.npz", transitions=transitions, rewards=rewards)
+    lines = [f"{s},{a},{t},{p},{rewards[s]}" for (s, a, t), p in np.ndenumerate(transitions)]
+    Path("payoff.csv").write_text("\n".join(["s,a,to,p,r", *lines]))
+    Path("ends.txt").write_text("2\n3\n")
+    command = f"solve {model} --gamma 0.9 --initial 0 --terminal {ends}"
+    assert "--terminal-rewards" in run(command, status=2)
+    assert_allclose(run(f"{command} --terminal-rewards paid --json")["objective"], 6961 / 7462)
+    assert run(f"{command} --terminal-rewards ignored --json")["objective"] < 0
+
+
+@pytest.mark.parametrize("name", ["all.csv", "all.tsv"])
+def test_names_stay_text_under_any_separator(run, name):
+    names = ["x;=2+3;", "y,@z", 'w|"+1', "t\t=1", "n\n=1", "\x1b[2J", "\x9b1", "(1,-1)", "'", "''"]
+    with open("odd.csv", "w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows([["s", "a", "to", "r"], *([x, "a;=1", x, 1] for x in names)])
+    command = "evaluate odd.csv --gamma 0.5 --no-gap"
+    run(f"{command} --output {name}")
+    lines = Path(name).read_text(encoding="utf-8-sig").splitlines()
+    assert len(lines) == 11 and "".join(lines).replace("\t", "").isprintable()
+    for separator in ",;|\t":
+        cells = [cell for row in csv.reader(lines, delimiter=separator) for cell in row]
+        assert not [cell for cell in cells if cell.lstrip('"').startswith(tuple("=+@"))]
+    assert '"(1,-1)"' in lines[8]
+    assert run(f"{command} --policy {name} --json")["objective"] == pytest.approx(2)

@@ -7,7 +7,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxpg
 from jaxpg import MDP, SparseMDP, load, load_policy, state_numbers
-from jaxpg.io._by_state import read_distribution, read_policy, read_states
+from jaxpg.io import _by_state
+from jaxpg.io._by_state import read_policy
+from jaxpg.io._labels import states_of
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(taken as terminal|kept apart)")
 
 HEADER = "state,action,next_state,probability,reward\n"
 MACHINE = HEADER + (
@@ -35,6 +39,14 @@ def write(tmp_path):
 @pytest.fixture
 def machine(write):
     return load(write(MACHINE, "machine.csv"))
+
+
+def read_distribution(path, mdp):
+    return _by_state.read_distribution(path, states_of(mdp))
+
+
+def read_states(path, mdp):
+    return _by_state.read_states(path, states_of(mdp))
 
 
 def assert_is_machine(mdp):
@@ -192,9 +204,10 @@ def test_what_is_forbidden_and_what_is_terminal(write, sparse):
 
 
 def test_start_and_ends_by_the_files_own_ids(write):
-    mdp = load(write(MACHINE), initial="worn out", terminal="cassé")
+    mdp = load(write(MACHINE), initial="worn out", terminal="cassé", terminal_rewards="ignored")
     assert mdp.initial.tolist() == [0, 1, 0, 0] and mdp.terminal.tolist() == [0, 0, 1, 1]
-    mdp = load(write(MACHINE), initial={"cassé": 0.25, "new": 0.75}, terminal=np.eye(4)[1] > 0)
+    start, ends = {"cassé": 0.25, "new": 0.75}, np.eye(4)[1] > 0
+    mdp = load(write(MACHINE), initial=start, terminal=ends, terminal_rewards="ignored")
     assert mdp.initial.tolist() == [0.75, 0, 0.25, 0] and mdp.terminal.tolist() == [0, 1, 0, 1]
     mdp = load(write(HEADER + "1,1,2,1,1\n2,1,3,1,1\n"), initial=1, terminal={2})
     assert mdp.initial.tolist() == [1, 0, 0] and mdp.terminal.tolist() == [0, 1, 1]

@@ -10,11 +10,10 @@ from jaxpg.cli import _export as export
 from jaxpg.cli import _output as report
 from jaxpg.cli import _pictures as pictures
 from jaxpg.cli._decisions import compare, conditioned
-from jaxpg.cli._inputs import one_problem
+from jaxpg.cli._inputs import one_problem, pays_nothing
 from jaxpg.cli._options import Flags, GridShape, OutputFile
 from jaxpg.cli._policy import chosen_policy, masked_mass
-from jaxpg.cli._slips import note_slips
-from jaxpg.cli._tables import print_policy
+from jaxpg.cli._tables import print_findings, print_occupancy, print_policy
 
 
 def evaluate(
@@ -31,7 +30,8 @@ def evaluate(
 
     A policy's .csv has the columns state and action, and optionally probability. It may also be
     FILE.npy, FILE.npz:NAME or an array of the model's .npz, holding probabilities [S, A] or
-    integer actions [S]. With no criterion, it uses --gamma 0.99.
+    integer actions [S]. With no criterion, it uses --gamma 0.99; but for a table without
+    rewards, it gives the stationary distribution, or the expected visits if episodes end.
 
     \b
     Examples:
@@ -44,13 +44,16 @@ def evaluate(
     shape = pictures.grid_shape(flags, mdp)
     given = chosen_policy(flags, mdp, criterion)
     pi, removed = conditioned(mdp, given), masked_mass(mdp, given)
+    gap = gap and not pays_nothing(flags)
     with report.progress("Evaluating"):
         result = jax.device_get(jaxpg.evaluate(mdp, pi, criterion))
         comparison = compare(mdp, pi, criterion, result) if gap and result.ok else None
     best = comparison.best if comparison else None
     facts = report.setting(flags, mdp, criterion) | {"policy": policy}
     fields = result._asdict() | (export.comparison_fields(comparison) if comparison else {})
-    reported = export.as_reported(mdp, fields | {"masked_mass": removed})
+    reported = export.as_reported(
+        mdp, fields | {"masked_mass": removed} | export.observations(flags)
+    )
     if result.ok and output:
         export.write_result(flags["output"], mdp, reported | {"policy": pi}, best)
     if result.ok and flags["plot"]:
@@ -58,11 +61,14 @@ def evaluate(
     if flags["json"]:
         ranked = {"decisions": export.named_decisions(mdp, pi, comparison)} if comparison else {}
         report.print_json(facts | reported | ranked)
+    elif pays_nothing(flags):
+        report.print_summary(mdp, facts, {})
+        print_occupancy(mdp, criterion, pi, result)
     else:
         numbers = {name: fields[name] for name in ("objective", "optimum", "gap") if name in fields}
         report.print_summary(mdp, facts, numbers | {"residual": report.number(result.residual, 2)})
         print_policy(mdp, criterion, pi, result, comparison)
-    note_slips(flags, mdp)
+    print_findings(flags, mdp, best and best.solution)
     if best:
         report.conclude_comparison(flags, mdp, best.solution)
     return report.conclude(flags, mdp, result)

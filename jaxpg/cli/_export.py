@@ -12,7 +12,9 @@ import numpy as np
 
 from jaxpg.cli import _output as output
 from jaxpg.cli._decisions import Comparison, Optimum
+from jaxpg.cli._options import Flags
 from jaxpg.io._atomic import replacing
+from jaxpg.io._labels import as_text
 from jaxpg.models._model import Model
 
 Fields = dict[str, Any]
@@ -30,6 +32,11 @@ def comparison_fields(comparison: Comparison) -> Fields:
         "regret": regret,
         "optimal": best.optimal,
     }
+
+
+def observations(flags: Flags) -> Fields:
+    counts = flags["findings"].counts
+    return {} if counts is None else {"observations": counts}
 
 
 def as_reported(mdp: Model, fields: Fields) -> Fields:
@@ -87,7 +94,7 @@ def _columns(mdp: Model, fields: Fields, best: Optimum | None) -> Fields:
         columns["occupancy"] = fields["occupancy"][..., None]
     if best is not None and best.solution.ok:
         columns |= {"optimal": best.optimal.astype(int), "loss": best.losses}
-    return columns | {name: fields[name] for name in ["regret"] if name in fields}
+    return columns | {name: fields[name] for name in ["regret", "observations"] if name in fields}
 
 
 def _write_rows(file: BinaryIO, mdp: Model, columns: Mapping[str, Any], separator: str) -> None:
@@ -101,9 +108,13 @@ def _write_rows(file: BinaryIO, mdp: Model, columns: Mapping[str, Any], separato
     states = _as_text(mdp.state_names, mdp.num_states)
     actions = _as_text(mdp.action_names, mdp.num_actions)
     # Excel reads UTF-8 only after a byte-order mark, which other programs are better off without.
-    is_ascii = all(map(str.isascii, (*(mdp.state_names or ()), *(mdp.action_names or ()))))
-    text = io.TextIOWrapper(file, "ascii" if is_ascii else "utf-8-sig", "backslashreplace", "")
-    writer = csv.writer(text, delimiter=separator)
+    names = "".join((*(mdp.state_names or ()), *(mdp.action_names or ())))
+    text = io.TextIOWrapper(
+        file, "ascii" if names.isascii() else "utf-8-sig", "backslashreplace", ""
+    )
+    # A spreadsheet may be set to another separator, and would then split a name that holds it.
+    quoting: Any = csv.QUOTE_NONNUMERIC if re.search("[,;|]", names) else csv.QUOTE_MINIMAL
+    writer = csv.writer(text, delimiter=separator, quoting=quoting)
     writer.writerow(["time"] * (len(shape) > 2) + ["state", "action", *columns])
     for start in range(0, len(rows), ROWS_AT_ONCE):
         index = *time, state, action = np.unravel_index(rows[start : start + ROWS_AT_ONCE], shape)
@@ -116,8 +127,4 @@ def _write_rows(file: BinaryIO, mdp: Model, columns: Mapping[str, Any], separato
 
 
 def _as_text(names: Sequence[str] | None, count: int) -> np.ndarray:
-    """Names, with an apostrophe before any that a spreadsheet would run as a formula."""
-    if names is None:
-        return np.arange(count).astype(object)
-    runs = re.compile(r"(?!-[0-9]+(\.[0-9]+)?\Z)(\s*[-=+@＝＋－＠]|[\t\r\n'])")
-    return np.array([f"'{name}" if runs.match(name) else name for name in names], object)
+    return np.array(range(count) if names is None else [*map(as_text, names)], object)

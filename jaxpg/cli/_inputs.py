@@ -72,14 +72,21 @@ def chosen_models(flags: Flags) -> Model | RandomModels:
 
 def one_problem(flags: Flags) -> tuple[Model, Criterion]:
     """What a command that takes one model and one criterion works on."""
-    criterion, *others = chosen_criteria(flags) or [Discounted(DEFAULT_GAMMA, flags["entropy"])]
-    if others:
+    if len(criteria := chosen_criteria(flags)) > 1:
         raise ValueError("--average cannot go with --gamma or --horizon; choose one criterion.")
     mdp = chosen_models(flags)
+    if not criteria and isinstance(mdp, Model) and pays_nothing(flags):
+        criteria = [Total() if np.any(mdp.terminal) else Average()]
+    (criterion,) = criteria or [Discounted(DEFAULT_GAMMA, flags["entropy"])]
     check_room(mdp, model_bytes(mdp, flags) + policy_bytes(mdp, criterion, flags))
     if isinstance(mdp, RandomModels):
         mdp = mdp.draw(member_keys(flags["seed"], 0)[0], criterion)
     return mdp, criterion
+
+
+def pays_nothing(flags: Flags) -> bool:
+    """Whether the model is a table without rewards, so that only the occupancy says anything."""
+    return not (flags["findings"].has_rewards or flags["entropy"])
 
 
 def model_bytes(models: Model | RandomModels, flags: Flags) -> int:

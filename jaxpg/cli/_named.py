@@ -9,10 +9,9 @@ import numpy as np
 
 from jaxpg.io._by_state import read_distribution, read_states
 from jaxpg.io._delimited import SUFFIXES
-from jaxpg.io._labels import shown, states_of
+from jaxpg.io._labels import Labels, shown
 from jaxpg.io._paths import blaming
 from jaxpg.models._checks import row_tolerance
-from jaxpg.models._model import Model
 
 
 def whole_numbers(text: str) -> list[int] | None:
@@ -48,8 +47,7 @@ def is_file(text: str) -> bool:
     return Path(text).suffix.lower() in (*SUFFIXES, ".npy")
 
 
-def distinct_states(mdp: Model, names: list[str]) -> np.ndarray:
-    states = states_of(mdp)
+def distinct_states(states: Labels, names: list[str]) -> np.ndarray:
     numbers = states.numbers(names)
     if (counts := np.bincount(numbers, minlength=1)).max() > 1:
         raise ValueError(f"{states[counts.argmax()]} is listed twice; keep one.")
@@ -57,22 +55,22 @@ def distinct_states(mdp: Model, names: list[str]) -> np.ndarray:
 
 
 @blaming("--initial")
-def chosen_start(text: str, mdp: Model) -> Any:
-    if (state := states_of(mdp).find(text)) is not None:
+def chosen_start(text: str, states: Labels) -> Any:
+    if (state := states.find(text)) is not None:
         return state
     if is_file(text):
-        return read_distribution(text, mdp)
+        return read_distribution(text, states)
     if (listed := pairs(text)) is None:
         if len(names := items(text)) == 1:
-            return int(states_of(mdp).numbers(names)[0])
+            return int(states.numbers(names)[0])
         raise ValueError(
             f"found {shown(text)}; give one state, a list like a=0.7,b=0.3, or a file."
         )
     weights = np.array([_probability(weight) for _, weight in listed])
     if abs(weights.sum() - 1) > row_tolerance(len(weights)):
         raise ValueError(f"the probabilities sum to {weights.sum():.9g}; make them sum to 1.")
-    states = distinct_states(mdp, [name for name, _ in listed])
-    return np.bincount(states, weights / weights.sum(), mdp.num_states)
+    numbers = distinct_states(states, [name for name, _ in listed])
+    return np.bincount(numbers, weights / weights.sum(), states.count)
 
 
 def _probability(text: str) -> float:
@@ -86,12 +84,5 @@ def _probability(text: str) -> float:
 
 
 @blaming("--terminal")
-def listed_ends(text: str, mdp: Model) -> np.ndarray:
-    return read_states(text, mdp) if is_file(text) else states_of(mdp).numbers(items(text))
-
-
-def chosen_ends(text: str, mdp: Model) -> np.ndarray:
-    """Flags for the model's own terminal states and those that `text` adds."""
-    ends = np.array(mdp.terminal)
-    ends[listed_ends(text, mdp)] = True
-    return ends
+def chosen_ends(text: str, states: Labels) -> np.ndarray:
+    return read_states(text, states) if is_file(text) else states.numbers(items(text))

@@ -19,7 +19,6 @@ from jaxpg.cli._decisions import compare, conditioned, find_optimum
 from jaxpg.cli._inputs import check_room, member_keys, one_problem
 from jaxpg.cli._named import whole_numbers
 from jaxpg.cli._options import Flags, GridShape, OutputFile, count
-from jaxpg.cli._slips import note_slips
 from jaxpg.evaluation._criteria import Criterion
 from jaxpg.gradients._theorem import Params, Policy
 from jaxpg.models._model import Model
@@ -101,7 +100,7 @@ def _conclude(
     fields = {name: getattr(run, name) for name in ("objectives", "steps", "ok")} | {"policy": pi}
     if comparison:
         fields = result._asdict() | export.comparison_fields(comparison) | fields
-    fields = export.as_reported(mdp, fields | ending)
+    fields = export.as_reported(mdp, fields | ending | export.observations(flags))
     if comparison and flags["output"]:
         export.write_result(flags["output"], mdp, fields, comparison.best)
     if comparison and flags["grid"]:
@@ -115,7 +114,7 @@ def _conclude(
         _print_run(mdp, facts, ending, run)
         if comparison:
             tables.print_policy(mdp, criterion, pi, result, comparison)
-    note_slips(flags, mdp)
+    tables.print_findings(flags, mdp, best)
     if not run.ok:
         problem = f"the run diverged by step {run.steps[-1]}; lower --learning-rate"
         return report.fail(problem + report.unwritten(flags))

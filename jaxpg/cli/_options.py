@@ -8,6 +8,7 @@ import jax
 from typer import Argument, BadParameter, Context, Option
 
 from jaxpg.cli._targets import checked_targets
+from jaxpg.io._edge_lists import Findings
 
 Flags = dict[str, Any]
 
@@ -55,6 +56,10 @@ def _shared(
     terminal: Annotated[
         str | None, _text("STATES", "States like 3,7 or won,lost, a file, or an array of the .npz.")
     ] = None,
+    terminal_rewards: Annotated[
+        Literal["paid", "ignored"] | None,
+        Option(help="Whether a terminal state's own reward is paid, once."),
+    ] = None,
     state: Annotated[str | None, _text("COLUMN", "The table's column of states.")] = None,
     action: Annotated[str | None, _text("COLUMN", "Its column of actions.")] = None,
     next_state: Annotated[
@@ -63,6 +68,11 @@ def _shared(
     probability: Annotated[str | None, _text("COLUMN", "Its column of probabilities.")] = None,
     reward: Annotated[str | None, _text("COLUMN", "Its column of rewards, to maximise.")] = None,
     cost: Annotated[str | None, _text("COLUMN", "Its column of costs, to minimise.")] = None,
+    done: Annotated[str | None, _text("COLUMN", "Its column of steps that end an episode.")] = None,
+    normalize: Annotated[
+        bool | None,
+        Option("--normalize", help="It has rounded probabilities, counts or observed steps."),
+    ] = None,
     outcome: Annotated[
         str | None, _text("ID", "Which of its models to take, by idoutcome.")
     ] = None,
@@ -102,7 +112,7 @@ def with_shared_flags(command: Callable[..., int]) -> Callable[..., int]:
     context, model, *shared = inspect.signature(_shared).parameters.values()
 
     def run(context: Context, **flags: Any) -> int:
-        flags |= checked_targets(flags)
+        flags |= checked_targets(flags) | {"findings": Findings()}
         flags["dtype"] = _available_dtype(flags["dtype"])
         with jax.enable_x64(flags["dtype"] == "float64"):
             return command(flags, **{flag.name: flags[flag.name] for flag in own})

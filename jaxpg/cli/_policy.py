@@ -98,7 +98,7 @@ def _from_pairs(listed: list[tuple[str, str]], mdp: Model, actions: Labels) -> n
     own = [pair for pair in listed if pair[0] != OTHERS]
     if len(listed) - len(own) > 1:
         raise ValueError(f"{OTHERS} is listed twice; keep one.")
-    states = named.distinct_states(mdp, [state for state, _ in own])
+    states = named.distinct_states(states_of(mdp), [state for state, _ in own])
     pi[states] = actions.numbers([action for _, action in own])[:, None] == np.arange(actions.count)
     return pi
 

@@ -6,8 +6,7 @@ from jaxpg.cli import _pictures as pictures
 from jaxpg.cli._decisions import find_optimum
 from jaxpg.cli._inputs import one_problem
 from jaxpg.cli._options import Flags, GridShape, OutputFile
-from jaxpg.cli._slips import note_slips
-from jaxpg.cli._tables import print_optimum
+from jaxpg.cli._tables import print_findings, print_optimum
 
 
 def solve(flags: Flags, output: OutputFile = None, grid: GridShape = None) -> int:
@@ -27,7 +26,8 @@ def solve(flags: Flags, output: OutputFile = None, grid: GridShape = None) -> in
     with report.progress("Solving"):
         best = find_optimum(mdp, criterion)
     result, facts = best.solution, report.setting(flags, mdp, criterion)
-    fields = export.as_reported(mdp, result._asdict() | {"optimal": best.optimal})
+    fields = result._asdict() | {"optimal": best.optimal} | export.observations(flags)
+    fields = export.as_reported(mdp, fields)
     if result.ok and output:
         export.write_result(flags["output"], mdp, fields, best)
     if result.ok and flags["plot"]:
@@ -39,5 +39,5 @@ def solve(flags: Flags, output: OutputFile = None, grid: GridShape = None) -> in
         headline = {"optimum" if mdp.costs else "objective": result.objective}
         report.print_summary(mdp, facts, headline | search)
         print_optimum(mdp, criterion, best)
-    note_slips(flags, mdp)
+    print_findings(flags, mdp, result)
     return report.conclude(flags, mdp, result)

@@ -7,7 +7,10 @@ import numpy as np
 
 from jaxpg.cli import _output as output
 from jaxpg.cli._decisions import Comparison, Optimum
-from jaxpg.evaluation._criteria import Criterion, Total
+from jaxpg.cli._inputs import pays_nothing
+from jaxpg.cli._options import Flags
+from jaxpg.evaluation._criteria import Average, Criterion, Total
+from jaxpg.io._labels import actions_of, states_of
 from jaxpg.models._model import Model
 
 Columns = Mapping[str, Any]
@@ -109,6 +112,38 @@ def print_policy(
     print_states(mdp, numbers, {"action": pi, "best action": comparison.best.choices})
     _print_ties(mdp, criterion, comparison.best)
     return _print_decisions(mdp, pi, result, comparison)
+
+
+def print_occupancy(mdp: Model, criterion: Criterion, pi: np.ndarray, result: Any) -> None:
+    """All that there is to say about a model without rewards."""
+    meaning = "the stationary distribution"
+    if not isinstance(criterion, Average):
+        meaning = f"the expected{', discounted' * bool(getattr(criterion, 'gamma', 1) < 1)} visits"
+    print(f"\nThere are no rewards. The occupancy is {meaning}.")
+    actions = {"action": pi} if mdp.num_actions > 1 else {}
+    print_states(mdp, {"occupancy": np.atleast_2d(result.occupancy).sum(0)}, actions)
+    if isinstance(criterion, Total) and np.sum(mdp.terminal) > 1:
+        print("\n--average gives the probability of ending in each terminal state.")
+
+
+def print_findings(flags: Flags, mdp: Model, best: Any) -> None:
+    """Notes on the model's table, and how much of its data the `Solution` `best` rests on."""
+    notes, counts, _ = flags["findings"]
+    if counts is not None and best and best.ok and not flags["json"]:
+        taken = np.reshape(best.policy, (-1, *counts.shape)).any(0) & (counts > 0)
+        if taken.any():
+            state, action = np.argwhere(taken)[counts[taken].argmin()]
+            place = f"{states_of(mdp)[state]}, {actions_of(mdp)[action]}"
+            print(
+                f"\nOf {output.counted(counts.sum(), 'observation')}, the best actions rest on as "
+                f"few as {counts[state, action]:,} ({output.printable(place)}), and on a median of "
+                f"{np.median(counts[taken]):,g}.\nAn optimum that is fitted to data is optimistic, "
+                "since it favours the actions that were lucky."
+            )
+    if best and pays_nothing(flags):
+        notes += ("there is no column of rewards or costs, so every policy is worth 0",)
+    for note in notes:
+        output.note(note)
 
 
 def _print_ties(mdp: Model, criterion: Criterion, best: Optimum) -> None:

@@ -142,7 +142,7 @@ def _failure(flags: Flags, criterion: Criterion, failure: Failure) -> dict[str, 
     words = ["jaxpg", "verify", *filter(None, [flags["model"]])]
     for name, value in given.items():
         if value is not None:
-            words += [f"--{name}"] if value is True else [f"--{name}", str(value)]
+            words += [f"--{name.replace('_', '-')}", *[str(value)] * (value is not True)]
     return {
         "member": member,
         "criterion": repr(criterion),

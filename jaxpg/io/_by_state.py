@@ -1,7 +1,6 @@
 """Policies, start distributions and sets of states, from tables keyed by a model's names."""
 
 import os
-from collections.abc import Callable
 from itertools import compress
 from typing import Any
 
@@ -11,14 +10,14 @@ from jaxpg.io._archive import Archive
 from jaxpg.io._columns import (
     HEADINGS,
     check_sums,
-    distinct,
+    flags,
     label_numbers,
     probabilities,
     refuse_repeats,
     state_column,
 )
-from jaxpg.io._delimited import SEPARATORS, SUFFIXES, Sheet, heading
-from jaxpg.io._labels import Labels, actions_of, listing, loosely, states_of
+from jaxpg.io._delimited import SEPARATORS, SUFFIXES, Row, Score, Sheet, heading
+from jaxpg.io._labels import Labels, actions_of, listing, states_of
 from jaxpg.io._numbers import numbers
 from jaxpg.io._paths import as_path, blaming, check_suffix
 from jaxpg.io._policy_tables import PolicyTables
@@ -28,7 +27,6 @@ from jaxpg.models._tables import policy_table
 
 _START = HEADINGS["probability"] | {"initial", "start", "initialprobability", "startprobability"}
 _TERMINAL = {"terminal", "isterminal", "terminalstate", "terminalstates", "states"}
-_YES, _NO = {"1", "true", "yes", "x"}, {"0", "false", "no", ""}
 
 
 def load_policy(path: str | os.PathLike[str], mdp: Model) -> np.ndarray:
@@ -66,18 +64,16 @@ def read_policy(path: str | os.PathLike[str], mdp: Model) -> np.ndarray:
     return np.where(no_choice[..., None], mask / mask.sum(1, keepdims=True), pi)
 
 
-def read_distribution(path: str | os.PathLike[str], mdp: Model) -> np.ndarray:
+def read_distribution(path: str | os.PathLike[str], states: Labels) -> np.ndarray:
     """Probabilities `[S]`, from the columns state and probability, or one number for each state."""
-    states = states_of(mdp)
     source = _open(path, _counting(HEADINGS["state"] | _START, states))
     start = source if isinstance(source, np.ndarray) else _listed_start(source, states)
     with blaming(path):
         return start_distribution(start, (), states.count, np.dtype(float))
 
 
-def read_states(path: str | os.PathLike[str], mdp: Model) -> np.ndarray:
+def read_states(path: str | os.PathLike[str], states: Labels) -> np.ndarray:
     """State numbers in order, from a list, or from the column state and perhaps flags terminal."""
-    states = states_of(mdp)
     source = _open(path, _counting(HEADINGS["state"] | _TERMINAL, states), separators="\t;,")
     if isinstance(source, np.ndarray):
         with blaming(path):
@@ -107,19 +103,19 @@ def state_numbers(mdp: Model, names_or_ids: Any) -> np.ndarray:
     return states_of(mdp).numbers(names_or_ids)
 
 
-def _open(
-    path: Any, score: Callable[[list[str]], int], separators: str = SEPARATORS
-) -> Sheet | np.ndarray:
+def _open(path: Any, score: Score, separators: str = SEPARATORS) -> Sheet | np.ndarray:
     path = as_path(path)
     if check_suffix(path, (*SUFFIXES, ".npy")) == ".npy":
         return Archive(path).read(path.stem)[0]
     return Sheet(path, score, separators)
 
 
-def _counting(headings: set[str], states: Labels) -> Callable[[list[str]], int]:
+def _counting(headings: set[str], states: Labels) -> Score:
     """Scores a row by its headings, unless each is also the name of a state, as "start" may be."""
 
-    def score(cells: list[str]) -> int:
+    def score(cells: Row, _: list[Row]) -> int:
+        if cells == ["", "0"]:  # as pandas heads a Series that has no name
+            return 1
         found = [cell for cell in cells if heading(cell) in headings]
         return len(found) * any(states.find(cell) is None for cell in found)
 
@@ -129,6 +125,8 @@ def _counting(headings: set[str], states: Labels) -> Callable[[list[str]], int]:
 def _listed_start(sheet: Sheet, states: Labels) -> np.ndarray:
     sheet.read()
     state, column = state_column(sheet, HEADINGS["state"]), sheet.find(_START)
+    if state is None and column is not None and len(sheet.columns) > 1:
+        state = int(column == 0)  # whatever its heading, the order of the rows must not count
     columns = [*range(len(sheet.columns))] if column is None else [column]
     if state is None and sorted([len(columns), len(sheet.columns[0])]) == [1, states.count]:
         return np.ravel(numbers(sheet, columns))
@@ -144,16 +142,14 @@ def _listed_start(sheet: Sheet, states: Labels) -> np.ndarray:
     return np.bincount(listed, values, states.count)
 
 
-def _keep_flagged(sheet: Sheet, state: int, flags: int | None) -> None:
+def _keep_flagged(sheet: Sheet, state: int, named: int | None) -> None:
     """Keep the rows that a column of flags picks. One with another name is not guessed at."""
-    for column in sorted(set(range(len(sheet.columns))) - {state}, key=lambda i: i != flags):
-        codes, texts = distinct(sheet, column, optional=True)
-        words = [loosely(text) for text in texts]
-        are_flags = set(words) <= _YES | _NO
-        if column == flags and are_flags:
-            sheet.keep(np.isin(words, [*_YES])[codes])
+    for column in sorted(set(range(len(sheet.columns))) - {state}, key=lambda i: i != named):
+        yes, neither = flags(sheet, column)
+        if column == named and not neither.any():
+            sheet.keep(yes)
             return
-        if column == flags or (are_flags and set(words) & _YES and set(words) & _NO):
+        if column == named or (not neither.any() and yes.any() and not yes.all()):
             raise sheet.header_error(
                 f"{sheet.title(column)} seems to choose among the states; list only those that "
                 "are meant, or name it terminal and fill it with 0 and 1."

@@ -1,21 +1,28 @@
 """Delimited text as people save it: where the header is, what separates cells, and which line."""
 
+import codecs
 import csv
 import io
 import re
+import warnings
 from collections.abc import Callable, Collection, Sequence
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from jaxpg.io._labels import listing, shown
 from jaxpg.io._memory import check_fits
 
+Row = list[str]
+Score = Callable[[Row, list[Row]], int]
+
 SUFFIXES = (".csv", ".tsv", ".txt")
 HEADER_LINES = 100
 SEPARATORS = "\t;,| "
 _BYTES_PER_BYTE, _BYTES_PER_CELL = 8, 64
-_LONGEST_SCORED = 10_000
+_LONGEST_LINE, _MOST_SCORED, _BLOCK = 10**6, 1000, 2**17
 
 
 def heading(cell: str) -> str:
@@ -26,44 +33,86 @@ def heading(cell: str) -> str:
 
 
 class Sheet:
-    """The cells of a file as text, by column, without its titles, comments and empty rows.
+    """The cells of a file by column, without its titles, comments and empty rows.
 
     Args:
-        score: how much a row looks like the header. If none scores, `header` is empty.
+        score: how much a row looks like the header, given the rows below it. If none scores,
+            `header` is empty.
         separators: those that a file without a header may use.
     """
 
-    def __init__(
-        self, path: Path, score: Callable[[list[str]], int], separators: str = SEPARATORS
-    ) -> None:
-        self.path = path
-        lines = _text(path).split("\n", HEADER_LINES)
-        found = _best_header([line[:_LONGEST_SCORED] for line in lines[:HEADER_LINES]], score)
-        self._top, self.separator = found or _first_data(lines[:HEADER_LINES], separators)
-        lines[self._top] = lines[self._top].removeprefix("# ")  # as numpy.savetxt writes it
-        self.first_row = _cells(lines[self._top : HEADER_LINES], self.separator)
-        self.header = self.first_row if found else []
-        self._body = "\n".join(lines[self._top :])
+    def __init__(self, path: Path, score: Score, separators: str = SEPARATORS) -> None:
+        self.path, self._data = path, _content(path)
+        self._head = [*islice(io.BytesIO(self._data), HEADER_LINES)]
+        self._lines = [line[:_LONGEST_LINE].decode(errors="ignore") for line in self._head]
+        self.header: Row = []
+        if not self.find_header(score):
+            self._top = next((i for i, x in enumerate(self._lines) if not _is_comment([x])), 0)
+            line = self._lines[self._top].strip()
+            self.separator = next((mark for mark in separators if mark in line), ",")
+            self.first_row = _cells(self._lines[self._top :], self.separator)
+            self._start = self._top
 
-    def read(self) -> None:
-        """Split the rows into `columns`. It is a step of its own, so that a header fails first."""
+    def find_header(self, score: Score) -> bool:
+        """Take the row that scores most, and the first among equals, if any scores at all."""
+        best = (False, 0)
+        for separator in SEPARATORS:
+            tops = [i for i, x in enumerate(self._lines) if separator in x or separator == ","]
+            rows = [_cells(self._lines[top:], separator) for top in tops]
+            filled = [
+                (top, row) for top, row in zip(tops, rows, strict=True) if not _is_comment(row)
+            ]
+            for top, cells in zip(tops, rows, strict=True):
+                below = [row for line, row in filled if line > top and row != cells]
+                if self._lines[top].startswith("# "):  # as numpy.savetxt writes it
+                    cells = _cells([self._lines[top][2:]], separator)
+                quoted = self._lines[min(top + 1, tops[-1])].startswith('"')
+                cells = [""] * _names_rows(cells, below, quoted, separator) + cells
+                points = score(cells[:_MOST_SCORED], below)
+                # Spaces come last, since a title may hold the same words as the header.
+                if points and (separator != " ", points) > best:
+                    best, self._top, self.separator = (separator != " ", points), top, separator
+                    self.header = self.first_row = cells
+                    self.below = below
+        if best[1]:
+            reader = _reader(self._lines[self._top :], self.separator)
+            next(reader)
+            self._start = self._top + reader.line_num
+        return bool(best[1])
+
+    def read(
+        self, ids: Collection[int] = (), amounts: Collection[int] = (), decimal: str | None = None
+    ) -> None:
+        """Split the rows into `columns`. It is a step of its own, so that a header fails first.
+
+        Columns hold text. But for speed, those of `ids` hold integers, and all those of `amounts`
+        numbers, where that loses nothing.
+        """
         if not (width := len(self.first_row)):
             raise self.header_error("this is not the start of a table; give a CSV or TSV file.")
-        self._table, self._body = self._parse(width + 1), ""
-        named = next((i for i, name in enumerate(self.header) if name), 0)
-        first, repeated = self._table[named].tolist(), self.first_row[named]
-        kept = np.ones(len(first), bool)
-        for row in [i for i, x in enumerate(first) if x < "$" or x == repeated or x.isspace()]:
-            cells = [column[row].strip() for column in self._table]
-            kept[row] = not _is_comment(cells) and cells[:width] != self.header
-        kept[:1] = not self.header
-        self._rows = np.flatnonzero(kept)
+        cells = (self._data.count(b"\n") + 1) * (width + 1)
+        check_fits(f"Reading {self.path}", cells * _BYTES_PER_CELL, "use a smaller file")
+        typed = {*amounts, *(() if not ids or _has_padded_numbers(self._data) else ids)}
+        if decimal == self.separator:
+            typed -= {*amounts}
+        mark = decimal or ("," if self.separator == ";" else ".")
+        # The first lines show most columns of text, which saves parsing the file twice.
+        for rows in (HEADER_LINES, None, None)[not typed :]:
+            *self._table, beyond = self._parse(typed, mark, rows)
+            wrong = {i for i in typed.intersection(ids) if self._table[i].dtype.kind != "i"}
+            values = [self._table[i] for i in typed.intersection(amounts)]
+            if not _are_plain(values, is_sure=bool(decimal) or mark == "."):
+                wrong |= {*amounts}
+            if not wrong and rows is None:
+                break
+            typed -= wrong
+        self._rows, self.columns, self._data = np.arange(len(beyond)), [*self._table], b""
+        if not typed:
+            self.keep(self._are_data(beyond))
         if not self._rows.size:
             raise ValueError(f"{self.path} has no rows of data; it may be cut short.")
-        self.columns = [column[self._rows] for column in self._table]
-        beyond = self.columns.pop()
-        if "".join(beyond).strip():
-            self.refuse([bool(cell.strip()) for cell in beyond], lambda _: self._too_wide())
+        if "".join(beyond.categories).strip():
+            self.refuse([bool(x.strip()) for x in beyond[self._rows]], lambda _: self._too_wide())
 
     def keep(self, wanted: np.ndarray) -> None:
         self._rows, self.columns = self._rows[wanted], [x[wanted] for x in self.columns]
@@ -83,8 +132,8 @@ class Sheet:
     def line(self, row: int) -> int:
         """The line of the file on which a row starts. A quoted cell may span several."""
         above = self._rows[row]
-        breaks = sum("".join(column[:above]).count("\n") for column in self._table)
-        return int(self._top + 1 + above + breaks)
+        breaks = sum("".join(x[:above]).count("\n") for x in self._table if x.dtype == object)
+        return int(self._start + 1 + above + breaks)
 
     def error(self, row: int, message: str) -> ValueError:
         return ValueError(f"{self.path}, line {self.line(row)}: {message}")
@@ -94,36 +143,56 @@ class Sheet:
 
     def refuse(self, wrong: Sequence[bool] | np.ndarray, message: Callable[[int], str]) -> None:
         """Raise `message(row)` for the first row that is wrong, if there is one."""
-        if rows := np.flatnonzero(wrong).tolist():
-            others = len(rows) - 1
+        if (rows := np.flatnonzero(wrong)).size:
+            others = len(np.unique(self._rows[rows])) - 1
             more = f" The same holds on {others:,} more line{'s' * (others > 1)}." * (others > 0)
-            raise self.error(rows[0], message(rows[0]) + more)
+            raise self.error(row := int(rows[0]), message(row) + more)
 
-    def _parse(self, width: int) -> list[np.ndarray]:
+    def refuse_cells(self, column: int, wrong: Sequence[bool] | np.ndarray, why: str) -> None:
+        title, cells = self.title(column), self.columns[column]
+        self.refuse(wrong, lambda row: f"{title} holds {shown(cells[row].strip())}, {why}.")
+
+    def _parse(self, typed: set[int], mark: str, rows: int | None) -> list:
+        """The columns, and one more for any cells beyond them."""
         import pandas as pd
 
-        cells = (self._body.count("\n") + 1) * width
-        check_fits(f"Reading {self.path}", cells * _BYTES_PER_CELL, "use a smaller file")
+        width, body = len(self.first_row), io.BytesIO(self._data)
+        body.seek(sum(map(len, self._head[: self._start])))
+        if len(_cells(self._lines[self._start :], self.separator)) > width + 1:
+            # pandas would make an index of the surplus.
+            raise ValueError(f"{self.path}, line {self._start + 1}: {self._too_wide()}")
+        is_exact = tuple(map(int, pd.__version__.split(".")[:2])) >= (3, 1)
         try:
-            table = pd.read_csv(
-                io.BytesIO(self._body.encode()),
-                sep=r"\s+" if self.separator == " " else self.separator,
-                names=range(width),
-                dtype=object,
-                na_filter=False,
-                skip_blank_lines=False,
-                skipinitialspace=True,
-                low_memory=False,
-            )
+            with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
+                table = pd.read_csv(
+                    body,
+                    sep=r"\s+" if self.separator == " " else self.separator,
+                    names=range(width + 1),
+                    dtype={i: object for i in range(width) if i not in typed} | {width: "category"},
+                    decimal=mark if typed and mark != self.separator else ".",
+                    nrows=rows,
+                    na_filter=False,
+                    skip_blank_lines=False,
+                    skipinitialspace=True,
+                    **{} if is_exact else {"float_precision": "round_trip"},
+                )
         except pd.errors.ParserError as error:
             found = re.search(r"(line|row) (\d+)", str(error))
-            where = f", line {self._top + int(found[2]) + (found[1] == 'row')}" if found else ""
+            where = f", line {self._start + int(found[2]) + (found[1] == 'row')}" if found else ""
             unclosed = "a quotation mark is never closed; close it, or copy the whole file again."
             cause = unclosed if "EOF" in str(error) else self._too_wide()
             raise ValueError(f"{self.path}{where}: {cause}") from None
-        if not isinstance(table.index, pd.RangeIndex):  # pandas makes an index of surplus cells
-            raise self.header_error("its quotation marks do not pair up; remove the stray one.")
-        return [table[column].to_numpy() for column in table]
+        return [*(table[column].to_numpy() for column in range(width)), table[width].array]
+
+    def _are_data(self, beyond: Sequence[str]) -> np.ndarray:
+        """Which rows are neither empty, nor comments, nor the header again."""
+        named = next((i for i, name in enumerate(self.header) if name), 0)
+        first, repeated = self._table[named].tolist(), self.first_row[named]
+        kept = np.ones(len(first), bool)
+        for row in [i for i, x in enumerate(first) if x < "$" or x == repeated or x.isspace()]:
+            cells = [column[row].strip() for column in self._table]
+            kept[row] = not _is_comment([*cells, beyond[row]]) and cells != self.header
+        return kept
 
     def _too_wide(self) -> str:
         return (
@@ -132,50 +201,70 @@ class Sheet:
         )
 
 
-def _text(path: Path) -> str:
+def _content(path: Path) -> bytes:
+    """UTF-8 with plain line ends. It stays in bytes, which is what the parser takes."""
     check_fits(f"Reading {path}", path.stat().st_size * _BYTES_PER_BYTE, "use a smaller file")
     remedy = 'save it as UTF-8, which spreadsheets call "CSV UTF-8"'
+    data = path.read_bytes().removeprefix(codecs.BOM_UTF8)
+    if b"\r" in data:
+        data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        if not data.isascii():
+            data.decode()
     except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
+        line = data.count(b"\n", 0, error.start) + 1
         raise ValueError(f"{path}, line {line}: this is not UTF-8 text; {remedy}.") from None
-    if "\0" in text:
-        line = text.count("\n", 0, text.index("\0")) + 1
+    if b"\0" in data:
+        line = data.count(b"\n", 0, data.index(0)) + 1
         raise ValueError(f"{path}, line {line}: a zero byte is not text; {remedy}.")
-    if not text or text.isspace():
+    if not data or data.isspace():
         raise ValueError(f"{path} is empty; save it again.")
-    return text
+    return data.rstrip(b"\n") if data.endswith(b"\n\n") else data
 
 
-def _best_header(lines: list[str], score: Callable[[list[str]], int]) -> tuple[int, str] | None:
-    """The number of lines above the header, and the separator."""
-    best, found = (False, 0), None
-    for top, line in enumerate(lines):
-        for separator in SEPARATORS:
-            if separator in line or separator == ",":
-                cells = _cells([line.removeprefix("# "), *lines[top + 1 :]], separator)
-                # Spaces come last, since a title may hold the same words as the header.
-                if (points := score(cells)) and (separator != " ", points) > best:
-                    best, found = (separator != " ", points), (top, separator)
-    return found
+def _has_padded_numbers(data: bytes) -> bool:
+    """Whether a cell may be like +7 or 007, which is a name. A regular expression is too slow."""
+    codes = np.frombuffer(data, np.uint8)
+    for block in (codes[start : start + _BLOCK + 2] for start in range(0, len(codes), _BLOCK)):
+        digits, is_outside = block - ord("0"), block[:-2] - ord("-") > ord("9") - ord("-")
+        if (is_outside & (digits[1:-1] == 0) & (digits[2:] < 10)).any():
+            return True
+    return b"+" in data
 
 
-def _first_data(lines: list[str], separators: str) -> tuple[int, str]:
-    top = next((i for i, line in enumerate(lines) if not _is_comment([line])), 0)
-    return top, next((mark for mark in separators if mark in lines[top].strip()), ",")
+def _are_plain(columns: list[np.ndarray], is_sure: bool) -> bool:
+    """Whether all are numbers. Unless their decimal mark is sure, one like 0,5 must show it."""
+    if any(x.dtype.kind not in "if" or np.isnan(x).any() for x in columns):
+        return False
+    floats = [abs(x) for x in columns if x.dtype.kind == "f" and not is_sure]
+    return not floats or any(((x > 0) & (x < 1)).any() for x in floats)
 
 
-def _cells(lines: list[str], separator: str) -> list[str]:
+def _names_rows(header: Row, below: list[Row], quoted: bool, separator: str) -> bool:
+    """Whether each row starts with a name that has no heading, as R's write.table gives it."""
+    if not below or any(len(row) != len(header) + 1 or not row[-1] for row in below):
+        return False
+    names = [row[0] for row in below]
+    # Between commas, one cell more in each row may come from a decimal comma instead.
+    counts = separator != "," and any(
+        names == [*map(str, range(i, i + len(names)))] for i in (0, 1)
+    )
+    return len({*names}) == len(names) and (quoted or counts or not {*names}.isdisjoint(header))
+
+
+def _reader(lines: list[str], separator: str) -> Any:
+    return csv.reader(lines, delimiter=separator, skipinitialspace=True)
+
+
+def _cells(lines: list[str], separator: str) -> Row:
     """The first row in `lines`."""
-    starts = (f"{line}\n" for line in lines)
     try:
-        cells = next(csv.reader(starts, delimiter=separator, skipinitialspace=True), [])
+        cells: Row = next(_reader(lines, separator), [])
     except csv.Error:
         return []
     return [cell.strip() for cell in cells if cell or separator != " "]
 
 
-def _is_comment(cells: list[str]) -> bool:
+def _is_comment(cells: Row) -> bool:
     """Whether a row is empty, or its only cell starts with "# "."""
-    return not any(cells[1:]) and cells[0].strip()[:2] in ("", "#", "# ")
+    return not any(cells[1:]) and "".join(cells[:1]).strip()[:2] in ("", "#", "# ")

@@ -1,110 +1,113 @@
-"""Models as tables with one row for each transition."""
+"""Models from tables, as lists with one row for each transition."""
 
-import re
+from itertools import compress
 from pathlib import Path
-from typing import Any
-from unicodedata import normalize
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxpg.io._assembly import assemble, with_reward_table
-from jaxpg.io._columns import HEADINGS, check_sums, distinct, new_labels, probabilities
-from jaxpg.io._delimited import HEADER_LINES, Sheet, heading
+from jaxpg.io._assembly import assemble, check_room, with_reward_table
+from jaxpg.io._columns import HEADINGS, distinct, flags, probabilities
+from jaxpg.io._delimited import Sheet
+from jaxpg.io._ids import new_labels
 from jaxpg.io._labels import Labels, listing, loosely, named_ends, named_start, shown
+from jaxpg.io._layouts import Columns, read_layout
 from jaxpg.io._numbers import numbers
 from jaxpg.io._paths import blaming
+from jaxpg.io._row_sums import NORMALIZE, RowSums
+from jaxpg.io._slips import check_spelling, same_spellings
 from jaxpg.io._terminal import absorbing_states
-from jaxpg.models._model import Edges, Model
+from jaxpg.io._terminated import end_episodes
+from jaxpg.models._arguments import start_distribution
+from jaxpg.models._model import Edges, Model, with_end_name
+from jaxpg.models._terminal_rewards import CHOOSE, unclear_rewards
 
-OPTIONS = (*HEADINGS, "outcome", "initial", "terminal", "sparse", "decimal")
-_AMOUNT = re.compile("cost|expense|income|payoff|profit|revenue|reward")
-_EITHER = "reward='NAME' to maximise it or cost='NAME' to minimise it (--reward or --cost NAME)"
+OPTIONS = (
+    *HEADINGS,
+    *("outcome", "decimal", "normalize", "initial", "terminal", "terminal_rewards", "sparse"),
+)
 
 
-def read_edge_list(path: Path, **options: Any) -> Model:
-    sheet, columns = _open(path, {role: options[role] for role in HEADINGS if role in options})
-    _select_outcome(sheet, options.get("outcome"))
-    edges, states, actions = _edges(sheet, columns, options.get("decimal"))
+class Findings(NamedTuple):
+    """What a table shows that its model does not.
+
+    Attributes:
+        notes: on what is valid, but may be a slip.
+        counts: the observations of each state and action `[S, A]`, for counts or a log.
+    """
+
+    notes: tuple[str, ...] = ()
+    counts: np.ndarray | None = None
+    has_rewards: bool = True
+
+
+def read_table(
+    path: Path,
+    *,
+    outcome: Any = None,
+    decimal: str | None = None,
+    normalize: bool = False,
+    initial: Any = None,
+    terminal: Any = None,
+    terminal_rewards: Any = None,
+    sparse: bool | None = None,
+    **headings: Any,
+) -> tuple[Model, Findings]:
+    if decimal not in (None, ".", ","):
+        raise ValueError(f"decimal is {decimal!r}; give '.' or ','.")
+    if not isinstance(normalize, bool | np.bool_):
+        raise ValueError(f"normalize is {normalize!r}; give True or False.")
+    chosen = {role: str(name).strip() for role, name in headings.items()}
+    sheet, columns, is_matrix = read_layout(path, chosen, decimal)
+    _select_outcome(sheet, outcome)
+    edges, states, actions = _edges(sheet, columns, decimal, normalize)
+    done = _done(sheet, columns)
     with blaming(path):
-        initial = named_start(options.get("initial"), states)
-        listed = named_ends(options.get("terminal"), states)
-    _refuse_slips(sheet, edges, states, initial, listed)
-    edges = _possible(sheet, edges, states, actions, listed, "probability" in columns)
-    terminal, shape = listed | absorbing_states(edges, states.count), (states.count, actions.count)
+        check_room(edges, (states.count, actions.count))
+        start = start_distribution(named_start(initial, states), (), states.count, np.dtype(float))
+        listed, starts = named_ends(terminal, states), (start > 0) & (initial is not None)
+    notes = check_spelling(sheet, edges, states, starts, listed | _ended(edges, done, states.count))
+    # A row of zeros is how a matrix or a table of counts shows a state that was never left.
+    if normalize or is_matrix:
+        listed = listed | (np.bincount(edges.state, edges.probability, states.count) == 0)
+    pairs = edges.state * actions.count + edges.action
+    kept = _possible(sheet, edges, pairs, states, listed)
+    sums = RowSums(sheet, columns, edges, states, actions, kept & ~listed[edges.state])
+    counts, more = sums.check(normalize)
+    more += same_spellings(actions) + (same_spellings(states) if counts is not None else [])
+    if terminal_rewards is None:
+        _refuse_unpaid(sheet, edges, states, listed, kept, "cost" in columns)
+    edges = _rescaled(edges, pairs, kept)
+    ends, names = listed | absorbing_states(edges, states.count), states.given
+    if done is not None:
+        if counts is not None:  # a state in which steps were observed is not terminal
+            starts = counts.any(1)
+        elif initial is None:
+            starts[edges.state[0]] = True
+        known, (edges, ends) = ends, end_episodes(edges, done[kept], starts, ends)
+        if initial is None and (unplayed := [*compress(states.names, ends[: len(known)] & ~known)]):
+            more.append(
+                f"taken as terminal, since only the last step of an episode leads there: "
+                f"{listing(unplayed)}. If an episode can start there, give initial (--initial)"
+            )
+        names = with_end_name(names) if names and len(ends) > len(names) else names
+    shape = (len(ends), actions.count)
     with blaming(path):
-        return assemble(
-            with_reward_table(edges, shape),
+        mdp = assemble(
+            with_reward_table(_merged(edges) if counts is not None else edges, shape),
             shape,
-            options.get("sparse"),
-            initial=initial,
-            terminal=terminal,
-            state_names=states.given,
+            sparse,
+            initial=np.pad(start, (0, len(ends) - len(start))),
+            terminal=ends,
+            terminal_rewards=terminal_rewards or "ignored",
+            state_names=names,
             action_names=actions.given,
             costs="cost" in columns,
         )
-
-
-def _open(path: Path, chosen: dict[str, Any]) -> tuple[Sheet, dict[str, int]]:
-    """The file's cells, and the place of the column for each role that has one."""
-    if {"reward", "cost"} <= chosen.keys():
-        raise ValueError("reward and cost both name a column; choose one.")
-    chosen = {role: str(name).strip() for role, name in chosen.items()}
-    wanted = [{heading(chosen[x])} if x in chosen else HEADINGS[x] for x in HEADINGS]
-
-    def score(cells: list[str]) -> int:
-        found = set(map(heading, cells))
-        return count if (count := sum(bool(found & words) for words in wanted)) > 1 else 0
-
-    sheet = Sheet(path, score)
-    if not sheet.header:
-        raise sheet.header_error(
-            f"found {listing(sheet.first_row)}, and no header in the first {HEADER_LINES} lines; "
-            "add one like state,action,next_state,probability,reward, or give your columns' "
-            "names with the options of those names."
-        )
-    columns = _columns(sheet, chosen)
-    sheet.read()
-    return sheet, columns
-
-
-def _columns(sheet: Sheet, chosen: dict[str, str]) -> dict[str, int]:
-    def missing(name: str, remedy: str) -> ValueError:
-        found = listing([title for title in sheet.header if title])
-        return sheet.header_error(f"there is no column {name} among {found}; {remedy}.")
-
-    columns: dict[str, int] = {}
-    for role, name in chosen.items():
-        exact = sheet.header.count(name) == 1
-        column = sheet.header.index(name) if exact else sheet.find({heading(name)})
-        if column is None or column in columns.values():
-            raise missing(f"{shown(name)} for {role}", "give each role a column of its own")
-        columns[role] = column
-    settled = {*chosen, "reward", "cost"} if chosen.keys() & {"reward", "cost"} else {*chosen}
-    taken = {heading(name) for name in chosen.values()}
-    for role in [role for role in HEADINGS if role not in settled]:
-        column = sheet.find(HEADINGS[role] - taken, f"choose one with {_option(role)}")
-        if column is not None:
-            columns[role] = column
-    # A column may be left out only if no other could be that column under another name.
-    others = [x for i, x in enumerate(sheet.header) if x and i not in columns.values()]
-    for role in ("state", "next_state", "reward", *("action", "probability") * bool(others)):
-        if role not in columns and not (role == "reward" and "cost" in columns):
-            name = "reward or cost" if role == "reward" else role.replace("_", " ")
-            option = _EITHER if role == "reward" else _option(role)
-            raise missing(f"for the {name}", f"add one, or choose one with {option}")
-    amounts = [sheet.header[columns[role]] for role in ("reward", "cost") if role in columns]
-    amounts += [title for title in others if _AMOUNT.search(heading(title))]
-    if len(amounts) > 1 and "reward" not in settled:
-        raise sheet.header_error(
-            f"the columns {listing(amounts)} may each hold rewards or costs; combine them in one, "
-            f"or choose one with {_EITHER}."
-        )
-    return columns
-
-
-def _option(role: str) -> str:
-    return f"{role}='NAME' (--{role.replace('_', '-')} NAME in a command)"
+    if counts is not None:
+        counts = np.pad(counts, [(0, mdp.num_states - len(counts)), (0, 0)])
+    return mdp, Findings((*notes, *more), counts, bool(columns.keys() & {"reward", "cost"}))
 
 
 def _select_outcome(sheet: Sheet, outcome: Any) -> None:
@@ -127,7 +130,7 @@ def _select_outcome(sheet: Sheet, outcome: Any) -> None:
 
 
 def _edges(
-    sheet: Sheet, columns: dict[str, int], decimal: str | None
+    sheet: Sheet, columns: Columns, decimal: str | None, normalize: bool
 ) -> tuple[Edges, Labels, Labels]:
     (state, successor), states = new_labels(
         sheet, [columns["state"], columns["next_state"]], "state"
@@ -136,85 +139,97 @@ def _edges(
     if "action" in columns:
         (action,), actions = new_labels(sheet, [columns["action"]], "action")
     roles = [role for role in ("probability", "reward", "cost") if role in columns]
-    *given, paid = numbers(sheet, [columns[role] for role in roles], decimal)
-    probability = np.ones(len(state))
-    if given:
-        probability = probabilities(sheet, columns["probability"], given[0])
-    reward, never = (0 - paid, "inf") if "cost" in columns else (paid, "-inf")
+    values = dict(zip(roles, numbers(sheet, [columns[x] for x in roles], decimal), strict=True))
+    if (probability := values.pop("probability", None)) is None:
+        probability = np.ones(len(state))
+    else:
+        most, remedy = (1e300, "") if normalize else (1, f". For counts or per cent, {NORMALIZE}")
+        probability = probabilities(sheet, columns["probability"], probability, remedy, most)
+    role, paid = values.popitem() if values else ("reward", np.zeros(len(state)))
+    reward, never = (0 - paid, "inf") if role == "cost" else (paid, "-inf")
     dtype = jax.dtypes.canonicalize_dtype(float)
     sheet.refuse(
         (abs(reward) > np.finfo(dtype).max) & (reward != -np.inf) & (probability > 0),
         lambda row: (
-            f"the {roles[-1]} is {paid[row]:.9g}; give a number that is finite in {dtype}, or "
+            f"the {role} is {paid[row]:.9g}; give a number that is finite in {dtype}, or "
             f"{never} to forbid the action."
         ),
     )
     return Edges(state, action, successor, probability, reward), states, actions
 
 
-def _refuse_slips(
-    sheet: Sheet, edges: Edges, states: Labels, initial: Any, terminal: np.ndarray
-) -> None:
-    """A state that is only left or only entered, and has nearly the name of another, is a slip."""
-    left, entered = (
-        np.bincount(x, minlength=states.count) > 0 for x in (edges.state, edges.successor)
+def _done(sheet: Sheet, columns: Columns) -> np.ndarray | None:
+    """Which transitions end an episode. A time limit does not, though `done` may include it."""
+    if (column := columns.get("done")) is None:
+        return None
+    done, neither = flags(sheet, column)
+    remedy = "write True where the step ends the episode and False elsewhere, or rename the column"
+    sheet.refuse_cells(column, neither, f"which is not a flag; {remedy}")
+    truncated = sheet.find({"truncated"})
+    if truncated is not None and sheet.find(HEADINGS["done"]) is None:
+        done &= ~flags(sheet, truncated)[0]
+    return done
+
+
+def _ended(edges: Edges, done: np.ndarray | None, states: int) -> np.ndarray:
+    """The states that are entered, and only by transitions that end the episode."""
+    if done is None:
+        return np.zeros(states, bool)
+    ending, going = (
+        np.bincount(edges.successor, edges.probability * x, states) for x in (done, ~done)
     )
-    meant = (left & entered) | terminal
-    if initial is not None and np.shape(initial) in ((), meant.shape):
-        meant |= np.asarray(initial) != 0 if np.ndim(initial) else np.arange(len(meant)) == initial
-    if states.given is None or meant.all():
-        return
-    # A row with "#" in front was meant as a comment.
-    keys = [loosely(_unaccented(name.removeprefix("#"))) for name in states.given]
-    in_order = np.argsort(1 * left + (left & entered), kind="stable").tolist()
-    likeliest = {keys[state]: state for state in in_order}
-    twins = np.array([likeliest[key] for key in keys])
-    slips = ~meant & left[twins] & (twins != np.arange(len(twins)))
-
-    def message(row: int) -> str:
-        state = edges.state[row] if slips[edges.state[row]] else edges.successor[row]
-        how, option = ("entered", "initial") if left[state] else ("left", "terminal")
-        return (
-            f"{states[state]} is never {how}, and looks like {states[twins[state]]}; spell them "
-            f"alike, or if they do differ, name the first in {option}."
-        )
-
-    sheet.refuse(slips[edges.state] | slips[edges.successor], message)
-
-
-def _unaccented(name: str) -> str:
-    return name if name.isascii() else re.sub("[\u0300-\u036f]", "", normalize("NFD", name))
+    return (ending > 0) & (going == 0)
 
 
 def _possible(
-    sheet: Sheet, edges: Edges, states: Labels, actions: Labels, ends: np.ndarray, weighted: bool
-) -> Edges:
-    """The transitions that can happen, once each action's probabilities are seen to sum to 1."""
-    _, pairs, sizes = np.unique(
-        edges.state * actions.count + edges.action, return_inverse=True, return_counts=True
-    )
-    live, positive = ~ends[edges.state], edges.probability > 0
-    forbidden = np.bincount(pairs, positive & (edges.reward == -np.inf))[pairs] > 0
-    check_sums(
-        sheet,
-        pairs,
-        edges.probability * (live & ~forbidden),
-        sizes.max(),
-        lambda row: f"{states[edges.state[row]]}, {actions[edges.action[row]]}",
-        remedy="look for a missing, repeated or misspelt line, or give more digits (or 1/3)"
-        if weighted
-        else "add a column named probability",
-    )
-    kept = positive & ~forbidden
+    sheet: Sheet, edges: Edges, pairs: np.ndarray, states: Labels, ends: np.ndarray
+) -> np.ndarray:
+    """Which transitions can happen. A terminal state's row may give a reward and no probability."""
+    kept = edges.probability > 0
+    if (ruinous := kept & (edges.reward == -np.inf)).any():
+        kept &= ~np.isin(pairs, pairs[ruinous])
+    if kept.all():
+        return kept
+    stuck = (np.bincount(edges.state, kept) == 0)[edges.state]
     sheet.refuse(
-        live & (np.bincount(edges.state, kept) == 0)[edges.state],
+        stuck & ~ends[edges.state],
         lambda row: (
             f"every action in {states[edges.state[row]]} is forbidden or has no probability; "
             "allow one, or list the state in terminal."
         ),
     )
-    # The constructors allow for rounding by the length of a row, which depends on its storage.
-    totals = np.bincount(pairs, edges.probability)[pairs]
-    scale = np.where(kept & (abs(totals - 1) > 1e-9), totals, 1)
-    edges = edges._replace(probability=edges.probability / scale)
-    return Edges(*(vector[kept] for vector in edges))
+    return kept | (stuck & (edges.reward != 0) & np.isfinite(edges.reward))
+
+
+def _refuse_unpaid(
+    sheet: Sheet, edges: Edges, states: Labels, ends: np.ndarray, kept: np.ndarray, costs: bool
+) -> None:
+    if not ends.any():
+        return
+    noun, sign = ("cost", -1) if costs else ("reward", 1)
+    sheet.refuse(
+        unclear_rewards(np.where(kept, edges.reward, 0), ends[edges.state]),
+        lambda row: (
+            f"{states[edges.state[row]]} is terminal, but has a {noun} of "
+            f"{sign * edges.reward[row]:.9g} that no ordinary state has; {CHOOSE}."
+        ),
+    )
+
+
+def _rescaled(edges: Edges, pairs: np.ndarray, kept: np.ndarray) -> Edges:
+    """The constructors allow for rounding by the length of a row, which depends on its storage."""
+    if not kept.all():
+        edges, pairs = Edges(*(vector[kept] for vector in edges)), pairs[kept]
+    weights = edges.probability + (edges.probability == 0)
+    totals = np.bincount(pairs, weights)
+    scale = np.where(abs(totals - 1) > 1e-9, totals, 1)
+    return edges._replace(probability=weights / scale[pairs])
+
+
+def _merged(edges: Edges) -> Edges:
+    """One edge for all the steps that were the same, since a log may repeat it many times."""
+    import pandas as pd
+
+    keys = [name for name in Edges._fields if name != "probability"]
+    table = pd.DataFrame(edges._asdict()).groupby(keys, as_index=False).sum()
+    return Edges(*(table[name].to_numpy() for name in Edges._fields))

@@ -1,19 +1,18 @@
 """Reading and writing model files, in the format that the suffix names."""
 
 import os
+import warnings
 from typing import Any
 
 from jaxpg.io import _edge_lists, _npz
 from jaxpg.io._atomic import replacing
 from jaxpg.io._delimited import SUFFIXES
+from jaxpg.io._edge_lists import Findings
 from jaxpg.io._paths import as_path, check_suffix
 from jaxpg.models._checks import is_traced
 from jaxpg.models._model import Model
 
-# For each suffix, the function that reads such a file and the options that it takes.
-READERS = {".npz": (_npz.read_npz, _npz.OPTIONS)} | dict.fromkeys(
-    SUFFIXES, (_edge_lists.read_edge_list, _edge_lists.OPTIONS)
-)
+OPTIONS = {".npz": _npz.OPTIONS} | dict.fromkeys(SUFFIXES, _edge_lists.OPTIONS)
 
 
 def load(path: str | os.PathLike[str], **options: Any) -> Model:
@@ -22,27 +21,42 @@ def load(path: str | os.PathLike[str], **options: Any) -> Model:
     In any other file, states that absorb and pay nothing are marked terminal.
 
     Args:
-        path: a table (`.csv`, `.tsv` or `.txt`) with a row for each transition, or an `.npz` file
-            with arrays named like the arguments of `MDP`, in any letter case.
-        options: for either, `initial` and `terminal`, by the file's names or numbers. Terminal
-            states add to those of the file. For a table: the names of the columns `state`,
-            `action`, `next_state`, `probability` and `reward` or `cost`; `outcome`, to choose
-            among the models in a column idoutcome; `decimal`, the mark in numbers like 1,500; and
-            `sparse`, which is otherwise chosen by size. For `.npz`: `transitions`, `rewards`,
-            `initial`, `mask` and `terminal`, each the name of another array or the value itself.
+        path: a table (`.csv`, `.tsv` or `.txt`) with a row for each transition, or with the names
+            of states on its rows and columns; or an `.npz` file with arrays named like the
+            arguments of `MDP`, in any letter case.
+        options: for either, `initial` and `terminal`, by the file's names or numbers, and
+            `terminal_rewards`, as for `MDP`. Terminal states add to those of the file. For a
+            table: the names of the columns `state`, `action`, `next_state`, `probability`, `reward`
+            or `cost`, and `done`; `normalize`, for rounded probabilities, counts or a line for each
+            observed step; `outcome`, to choose among the models in a column idoutcome; `decimal`,
+            the mark in numbers like 1,500; and `sparse`, which is otherwise chosen by size. For
+            `.npz`: `transitions`, `rewards`, `initial`, `mask` and `terminal`, each the name of
+            another array or the value itself.
 
     Raises:
         ValueError: if the file is damaged, too large for memory or not a valid model.
         OSError: if it cannot be opened.
+
+    Warns:
+        UserWarning: if a table's state has no rows and is not in `terminal`, or may be misspelt.
     """
+    mdp, findings = read_model(path, **options)
+    for note in findings.notes:
+        warnings.warn(f"{path}: {note}.", stacklevel=2)
+    return mdp
+
+
+def read_model(path: str | os.PathLike[str], **options: Any) -> tuple[Model, Findings]:
     path = as_path(path)
-    read, known = READERS[suffix := check_suffix(path, READERS)]
+    known = OPTIONS[suffix := check_suffix(path, OPTIONS)]
     options = {name: value for name, value in options.items() if value is not None}
     if unknown := sorted(options.keys() - known):
         raise ValueError(
             f"{unknown[0]} is not an option for {suffix} files; they take {', '.join(known)}."
         )
-    return read(path, **options)
+    if suffix == ".npz":
+        return _npz.read_npz(path, **options), Findings()
+    return _edge_lists.read_table(path, **options)
 
 
 def save(path: str | os.PathLike[str], mdp: Model) -> None:

@@ -3,27 +3,39 @@
 import difflib
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
+from decimal import Decimal
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from jaxpg._display import spelt_out
 from jaxpg.models._arguments import terminal_flags
 from jaxpg.models._model import Model
 from jaxpg.models._tables import check_single
 
-# 7, and 7.0 or 7.0e+00 as a column of floats gives it, but not 007.
-_WHOLE = re.compile(r"(-?(?:0|[1-9][0-9]{0,99}))(?:[.,]0+)?|-?[0-9]\.[0-9]+[eE]\+[0-9]{2}")
+# 7, 7.0, 7,0 or 7e+00, but not 007.
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,99})(\.[0-9]+|,0+)?([eE][+-]?[0-9]{1,2})?")
+_THOUSANDS = re.compile(r"-?[1-9][0-9]{0,2}(,[0-9]{3}){1,9}")
+_CONTROL = re.compile("[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+# Where a cell starts, or would under another separator, with what a spreadsheet runs as a formula.
+_FORMULA = re.compile(
+    r"""^(?=')|(?:^|(?<=[,;|]))(?!\s*-[0-9.]+[])]*(?:[,;|]|$))(?=[\s"]*[-=+@＝＋－＠])"""
+)
 _LISTED, _LONGEST, _COMPARED = 8, 60, 2000
 
 
-def whole_number(text: str) -> int | None:
+def as_number(text: str) -> int | float | None:
+    """The number that an id spells. A whole one is an `int`."""
     if text.isascii() and text.isdigit() and text[0] != "0" and len(text) < 100:
         return int(text)
-    if not (found := _WHOLE.fullmatch(text)):
+    if "," in text and _THOUSANDS.fullmatch(text):
+        return int(text.replace(",", ""))
+    if not _NUMBER.fullmatch(text):
         return None
-    return int(found[1]) if found[1] else int(x) if (x := float(text)).is_integer() else None
+    number = Decimal(text.replace(",", "."))
+    return int(number) if number == int(number) else float(number)
 
 
 def loosely(name: str) -> str:
@@ -32,7 +44,14 @@ def loosely(name: str) -> str:
     if text.isascii() and (text[:1].isalpha() or (text.isdigit() and text[0] != "0")):
         return text
     text = re.sub(r"^\+?0*(?=[0-9])|[\u200b-\u200f\ufeff]", "", text)
-    return text if (number := whole_number(text)) is None else str(number)
+    if (number := as_number(text)) is None:
+        return text
+    return f"{number:.12g}" if isinstance(number, float) else str(number)
+
+
+def as_text(name: str) -> str:
+    """A name for a table: with control characters spelt out, and apostrophes against formulas."""
+    return _FORMULA.sub("'", _CONTROL.sub(lambda found: spelt_out(found[0]), name))
 
 
 def shown(name: str) -> str:
@@ -101,7 +120,7 @@ class Labels:
         for number, key in enumerate(map(loosely, self.names)):
             found[key] = None if key in found else number
         # Where some names are numbers, a number must never stand for a position.
-        if not any(whole_number(key) is not None for key in found):
+        if not any(isinstance(as_number(key), int) for key in found):
             found |= {str(number): number for number in range(self.count)}
         return found
 
@@ -116,18 +135,35 @@ def actions_of(mdp: Model) -> Labels:
 
 
 def named_start(initial: Any, states: Labels) -> Any:
-    """The constructor's `initial`, from a state, probabilities by state, or an array."""
-    if isinstance(initial, Mapping):
-        return np.bincount(states.numbers(initial, "initial"), [*initial.values()], states.count)
+    """The constructor's `initial`, from a state, probabilities by state, or an array.
+
+    The commands give a function of `states` instead, here and to `named_ends`.
+    """
+    if callable(initial):
+        return initial(states)
+    if hasattr(initial, "keys"):
+        return _by_label(initial, states, "initial")
     if initial is None or np.ndim(initial):
         return initial
     return int(states.numbers([initial], "initial")[0])
 
 
 def named_ends(terminal: Any, states: Labels) -> np.ndarray:
-    """One flag for each state, from states or from such flags."""
-    array = np.asarray(terminal)
+    """One flag for each state, from states, or from flags in order or by state."""
+    if callable(terminal):
+        return np.isin(np.arange(states.count), terminal(states))
+    array = np.asarray([*terminal.values()] if isinstance(terminal, dict) else terminal)
     flags = array.shape == (states.count,) and array.dtype.kind in "iuf" and set(array) <= {0, 1}
+    if hasattr(terminal, "keys") and (array.dtype == bool or flags):
+        return _by_label(terminal, states, "terminal") > 0
     if terminal is None or array.dtype == bool or flags:
         return terminal_flags(terminal, (), states.count)
     return np.isin(np.arange(states.count), states.numbers(terminal, "terminal"))
+
+
+def _by_label(values: Any, states: Labels, argument: str) -> np.ndarray:
+    """A vector `[S]` from a dictionary or a Series. It is 0 for the states that are left out."""
+    if np.ndim(values) > 1:
+        raise ValueError(f"{argument} is a table; give one of its columns, indexed by state.")
+    weights = [value for _, value in values.items()]
+    return np.bincount(states.numbers(values.keys(), argument), weights, states.count)

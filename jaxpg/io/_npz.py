@@ -1,6 +1,7 @@
 """Models as `.npz` files, whose arrays are the arguments of `MDP` or of `SparseMDP`."""
 
 import json
+import math
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from jaxpg.io._archive import Archive
 from jaxpg.io._labels import Labels, named_ends, named_start
+from jaxpg.io._memory import BYTES_PER_ENTRY, check_fits
 from jaxpg.io._npz_sparse import SPARSE, TAILS, sparse_arrays, sparse_model
 from jaxpg.io._paths import blaming
 from jaxpg.io._terminal import with_absorbing_terminal
@@ -21,7 +23,7 @@ from jaxpg.models._sparse import SparseMDP
 VERSION = 2
 VERSION_NAME = "jaxpg_format"
 DENSE, OPTIONAL = ("transitions",), ("initial", "mask", "terminal")
-OPTIONS = (*DENSE, "rewards", *OPTIONAL)
+OPTIONS = (*DENSE, "rewards", *OPTIONAL, "terminal_rewards")
 LABELS, _LABELLED = "labels", ("state_names", "action_names", "costs")
 
 
@@ -38,17 +40,16 @@ def write_npz(file: BinaryIO, mdp: Model) -> None:
     np.savez_compressed(file, allow_pickle=False, **{VERSION_NAME: version} | arrays)
 
 
-def read_npz(path: Path, **options: Any) -> Model:
+def read_npz(path: Path, terminal_rewards: Any = None, **options: Any) -> Model:
     archive = Archive(path)
     version = _known_version(archive)
     labels = _labels(archive) if version > 1 else {}
-    if labels.get("state_names"):
-        options = _with_state_numbers(archive, options, labels["state_names"])
+    options = _with_state_numbers(archive, options, labels.get("state_names"))
     names = _array_names(archive, options)
     arrays = dict(zip(names, archive.read(*names.values()), strict=True))
     values = {name: value for name, value in options.items() if not isinstance(value, str)}
     with blaming(path):
-        mdp = _build(arrays, values | labels)
+        mdp = _build(arrays, values | labels | {"terminal_rewards": terminal_rewards})
     if not version:
         return with_absorbing_terminal(mdp)
     if "expected_rewards" in archive.headers:
@@ -105,15 +106,23 @@ def _array_names(archive: Archive, options: dict[str, Any]) -> dict[str, str]:
 
 def _with_state_numbers(archive: Archive, options: dict[str, Any], names: Any) -> dict[str, Any]:
     """`options`, with the states that they name turned into numbers."""
-    states, numbered = Labels("state", names, len(names)), dict(options)
+    numbered = dict(options)
     for argument, convert in [("initial", named_start), ("terminal", named_ends)]:
         given = options.get(argument)
         # Text is the name of an array only if there is one, and no state has exactly that name.
-        is_array = isinstance(given, str) and archive.find(given) and given not in names
-        if given is not None and not is_array:
+        is_array = isinstance(given, str) and archive.find(given) and given not in (names or ())
+        if callable(given) or (names and given is not None and not is_array):
+            states = Labels("state", names, len(names) if names else _num_states(archive, options))
             with blaming(archive.path):
                 numbered[argument] = convert(given, states)
     return numbered
+
+
+def _num_states(archive: Archive, options: dict[str, Any]) -> int:
+    first, *_ = _array_names(archive, options).values()
+    shape = archive.headers[first].shape
+    check_fits(f"Reading {archive.path}", math.prod(shape) * BYTES_PER_ENTRY, "use a smaller model")
+    return shape[0] if shape and all(shape) else 1
 
 
 def _build(arrays: dict[str, Any], values: dict[str, Any]) -> Model:

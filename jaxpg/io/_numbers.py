@@ -22,8 +22,8 @@ def numbers(
     sheet: Sheet, columns: list[int], decimal: str | None = None, *, empty: str = ""
 ) -> list[np.ndarray]:
     """The numbers in columns that share a decimal mark. `empty` stands in for an empty cell."""
-    if decimal not in (None, *_OTHER):
-        raise ValueError(f"decimal is {decimal!r}; give '.' or ','.")
+    if all(sheet.columns[column].dtype != object for column in columns):
+        return [sheet.columns[column].astype(float, copy=False) for column in columns]
     # One string for each column lets a search or replacement run at the speed of C.
     texts = ["\0".join(sheet.columns[column]) for column in columns]
     mark = decimal or _decimal_mark(sheet, columns, "\0".join(texts))

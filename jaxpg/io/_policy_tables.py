@@ -12,8 +12,8 @@ from jaxpg.io._columns import (
     refuse_repeats,
     state_column,
 )
-from jaxpg.io._delimited import Sheet, heading
-from jaxpg.io._labels import Labels, listing, lookalike, whole_number
+from jaxpg.io._delimited import Row, Sheet, heading
+from jaxpg.io._labels import Labels, as_number, listing, lookalike
 from jaxpg.io._memory import BYTES_PER_ENTRY, check_fits
 from jaxpg.io._numbers import numbers
 
@@ -29,7 +29,7 @@ class PolicyTables:
         # A heading such as "s" or "step" may be the name of an action instead.
         self._taken = {heading(name) for name in actions.given or ()} - {"state", "action"}
 
-    def score(self, cells: list[str]) -> int:
+    def score(self, cells: Row, _: list[Row]) -> int:
         """How much a row looks like the header."""
         words = set(map(heading, cells)) - self._taken
         if cells[:1] != [""] and not words & HEADINGS["state"]:
@@ -80,7 +80,7 @@ class PolicyTables:
         # Numbering from 1 where the model does so from 0 would otherwise shift every action.
         others = [sheet.header[i] for i in found.keys() - columns]
         absent = [x for i, x in enumerate(self._actions.names) if i not in columns.values()]
-        stray = any(whole_number(x) is not None or lookalike(x, absent) for x in others)
+        stray = any(as_number(x) is not None or lookalike(x, absent) for x in others)
         if stray or not columns or len(set(columns.values())) < len(columns):
             raise sheet.header_error(
                 f"expected a column named action, or one for each of the actions "
