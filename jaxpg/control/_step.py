@@ -105,7 +105,14 @@ def start(
     key: Array | None,
 ) -> tuple[Ascent, Descent, Params, Any]:
     """Check the arguments, and trace the functions among them."""
-    mdp, policy, _, criterion = problem
+    from optax import LookaheadParams
+
+    mdp, policy, params, criterion = problem
+    if isinstance(params, LookaheadParams):
+        raise ValueError(
+            "params is a LookaheadParams; give params.fast, since the slow parameters are kept in "
+            "the optimizer's state."
+        )
     current, params, _ = current_policy(*problem)
     check_function("gradient", gradient)
     if key is not None and gradient in (policy_gradient, autodiff_gradient, natural_gradient):
