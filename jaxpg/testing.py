@@ -51,6 +51,8 @@ def assert_unbiased(
         moments = _audit.draw_moments(key, gradients, problem, exact, samples, up_to_scale)
     else:
         moments = _audit.given_moments(gradients, exact, up_to_scale)
+        samples = int(moments.samples)
+    moments = _audit.allowing_for_rare_returns(moments, problem, exact, samples, up_to_scale, alpha)
     report = _audit.judge(moments, exact, up_to_scale, tolerance, alpha)
     if report.passed:
         return report

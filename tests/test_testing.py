@@ -31,6 +31,7 @@ def numpy_reinforce(case, mistake=None, max_steps=None, episodes=5000):
     return gradients * {"sign": -1, "scale": 3}.get(mistake, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "max_steps", "mistake", "name"),
     [
@@ -54,6 +55,7 @@ def test_too_few_samples_do_not_pass():
         assert_unbiased(numpy_reinforce(case, episodes=50), *case)
 
 
+@pytest.mark.slow
 def test_a_mistake_is_named_when_steps_states_and_actions_are_as_many():
     mdp = jaxpg.MDP(np.full((2, 2, 2), 0.5), np.eye(2))
     problem = (mdp, jax.nn.softmax, np.zeros((2, 2)), jaxpg.Horizon(2))

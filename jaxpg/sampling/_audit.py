@@ -18,7 +18,8 @@ from jaxpg.gradients._verify import check_like
 from jaxpg.models._checks import as_numbers, check_count, float_dtype, is_traced, refuse
 from jaxpg.models._model import Model
 from jaxpg.sampling._estimators import Estimator
-from jaxpg.sampling._statistics import Moments, compare, gather, unit_vector
+from jaxpg.sampling._rare import unseen_variance
+from jaxpg.sampling._statistics import Moments, block_width, compare, gather, unit_vector
 
 ALPHA = 1e-3
 TOLERANCE = 0.2
@@ -74,6 +75,7 @@ def audit(
     problem = (mdp, policy, params, criterion)
     exact = policy_gradient(*problem)
     moments = draw_moments(key, estimator, problem, exact, samples, up_to_scale)
+    moments = allowing_for_rare_returns(moments, problem, exact, samples, up_to_scale, alpha)
     return judge(moments, exact, up_to_scale, tolerance, alpha)
 
 
@@ -102,7 +104,7 @@ def draw_moments(
     check_function("estimator", estimator)
     samples, ignored = check_count("samples", samples), flat(exact) * up_to_scale
     sample = traced(partial(_sample, estimator, policy), key, mdp, params, criterion)
-    width = _width(samples, ignored.size + jnp.size(policy(params)))
+    width = block_width(samples, ignored.size + jnp.size(policy(params)))
     return _draw_moments(key, mdp, params, criterion, ignored, sample, samples, width)
 
 
@@ -166,11 +168,17 @@ def _given_moments(arrays: list[Array], ignored: Array) -> Moments:
         rows = [array[indices].reshape(len(indices), -1) for array in arrays]
         return jnp.hstack(rows).astype(ignored.dtype)
 
-    return gather(draw, len(arrays[0]), _width(len(arrays[0]), ignored.size), ignored)
+    return gather(draw, len(arrays[0]), block_width(len(arrays[0]), ignored.size), ignored)
 
 
-def _width(samples: int, size: int) -> int:
-    return max(1, min(samples, 1024, 2**21 // size))
+def allowing_for_rare_returns(
+    moments: Moments, problem: Any, exact: Params, samples: int, up_to_scale: bool, alpha: float
+) -> Moments:
+    def rejects(unseen: Any) -> Array:
+        verdict = compare(moments._replace(unseen=unseen), flat(exact), up_to_scale, alpha)
+        return verdict.p_value < alpha
+
+    return moments._replace(unseen=unseen_variance(problem, samples, rejects))
 
 
 def judge(

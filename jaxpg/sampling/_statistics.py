@@ -2,17 +2,18 @@
 
 The statistic is the squared distance between the means. Its law is a weighted sum of χ², matched
 in three moments. Heavy tails make the estimated covariance unsteady, so they widen that law as a
-small sample widens Student's t.
+small sample widens Student's t. Skewed samples understate their variance just when their mean
+falls short, so it is taken to grow on the way to the target, as in Wilson's interval.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.scipy.special import betainc
+from jax.scipy.special import betainc, ndtri
 from jaxtyping import Array
 
 from jaxpg.linalg._products import matmul
@@ -20,17 +21,22 @@ from jaxpg.linalg._products import matmul
 SKETCH = 256  # longer gradients are hashed to this length, which nearly keeps distances
 FEWEST = 30  # samples, below which nothing is concluded
 ROUNDING = 1e-5  # the share of a sample's size that float32 arithmetic may explain
+# How fast the variance grows, in multiples of a Poisson law's rate. Heavy tails need more than 1,
+# since the jumps that were not drawn are larger than those that were. Chosen by simulation.
+GROWTH = 3.5
 
 
 class Moments(NamedTuple):
-    """All but `mean` and `variance` are sketched, and in multiples of `unit`."""
+    """All but `mean`, `variance` and `unseen` are sketched, and in multiples of `unit`."""
 
     mean: Array
     variance: Array
     unit: Array
     covariance: Array
+    skew: Array  # the covariance of a sample with its squared distance from the mean
     freedom: Array  # the degrees of freedom with which the total variance is known
     samples: Array
+    unseen: Any = 0.0  # variance that the samples may have missed
 
 
 class Verdict(NamedTuple):
@@ -54,9 +60,17 @@ def unit_vector(x: Array) -> Array:
     return x / jnp.where(length > 0, length, 1)
 
 
+def block_width(samples: int, size: int) -> int:
+    """How many samples of `size` numbers to hold at once."""
+    return max(1, min(samples, 1024, 2**21 // size))
+
+
 def gather(draw: Callable[[Array], Array], samples: int, width: int, ignored: Array) -> Moments:
     """Moments of `draw(indices)`. Noise along `ignored`, which may be 0, is not tested."""
     along = unit_vector(sketched(ignored))
+
+    def across(x: Array) -> Array:
+        return x - matmul(x, along)[..., None] * along
 
     def add(carry: tuple) -> tuple:
         first, centre, unit, sums = carry
@@ -68,27 +82,27 @@ def gather(draw: Callable[[Array], Array], samples: int, width: int, ignored: Ar
         unit = jnp.where((first == 0) & (largest > 0), largest, unit)
         rows = jnp.where(counted, (rows - centre) / unit, 0)
         short = sketched(rows)
-        squares = ((short - matmul(short, along)[:, None] * along) ** 2).sum(1)
+        squares = (across(short) ** 2).sum(1)
         powers = jnp.stack([(rows**2).sum(), squares.sum(), (squares**2).sum()])
-        new = (rows.sum(0), matmul(short.T, short), powers)
+        new = (rows.sum(0), matmul(short.T, short), powers, matmul(squares, short))
         return first + width, centre, unit, jax.tree.map(jnp.add, sums, new)
 
     zeros = jnp.zeros_like(ignored)
     blank = (zeros, jnp.zeros((len(along),) * 2, zeros.dtype), jnp.zeros(3, zeros.dtype))
-    _, centre, unit, (total, products, (spread, second, fourth)) = lax.while_loop(
+    _, centre, unit, (total, products, (spread, second, fourth), third) = lax.while_loop(
         lambda carry: (carry[0] < samples) & jnp.isfinite(carry[3][2][0]),
         add,
-        (jnp.int32(0), zeros, jnp.ones((), zeros.dtype), blank),
+        (jnp.int32(0), zeros, jnp.ones((), zeros.dtype), (*blank, jnp.zeros_like(along))),
     )
     shift, spare = total / samples, max(samples - 1, 1)
-    covariance = (products - samples * jnp.outer(sketched(shift), sketched(shift))) / spare
+    offset = sketched(shift)
+    covariance = (products - samples * jnp.outer(offset, offset)) / spare
+    skew = (third - second * offset) / spare - 2 * matmul(covariance, across(offset))
     variance = jnp.maximum(spread - samples * (shift**2).sum(), 0) / spare * unit**2
     unsteadiness = fourth / jnp.where(second > 0, second, 1) ** 2 - 1 / samples
-    # Theory gives 2 / unsteadiness, but skewed samples understate their fourth moment just when
-    # their mean is off. A quarter of it was chosen by simulation.
-    freedom = jnp.minimum(0.5 / jnp.maximum(unsteadiness, 2.5e-4), spare)
+    freedom = jnp.minimum(2 / jnp.maximum(unsteadiness, 1e-3), spare)  # Satterthwaite's
     count = jnp.asarray(samples, zeros.dtype)
-    return Moments(centre + unit * shift, variance, unit, covariance, freedom, count)
+    return Moments(centre + unit * shift, variance, unit, covariance, skew, freedom, count)
 
 
 @jax.jit
@@ -114,14 +128,29 @@ def compare(moments: Moments, target: Array, up_to_scale: Array | bool, alpha: f
         share = moments.freedom / (moments.freedom + spread * ratio)
         return betainc(moments.freedom / 2, spread / 2, share)
 
-    distance = jnp.maximum(jnp.linalg.norm(mean - fitted * direction) - rounding, 0)
+    # Two noises that the covariance lacks, each in one direction, take their part of the distance.
+    shortfall, z = fitted * direction - mean, -ndtri(alpha / 2).astype(mean.dtype)
+    skew = matmul(across, moments.skew) / moments.samples**2
+    # How far one typical jump moves the mean. Only rounding could put that beyond the noise.
+    jump = unit_vector(skew) * jnp.minimum(jnp.linalg.norm(skew) / total, jnp.sqrt(total))
+    growth = z**2 * GROWTH * jump
+    unseen = (jnp.sqrt(moments.unseen / moments.samples) / moments.unit).astype(mean.dtype)
+    relative = jnp.where(unseen > 0, unseen / length, 0)
+    # Without a scale, unseen noise is known only by the angle through which it can turn the mean.
+    sine = jnp.minimum(z * relative, 1)
+    hidden = jnp.where(up_to_scale, sine * jnp.linalg.norm(mean), z * unseen)
+    square = (shortfall**2).sum() - jnp.maximum((growth * shortfall).sum(), 0) - hidden**2
+    distance = jnp.maximum(jnp.sqrt(jnp.maximum(square, 0)) - rounding, 0)
     grid = jnp.geomspace(1, 1e4, 512, dtype=mean.dtype)
     tails = tail(jnp.append(grid, distance / jnp.sqrt(total)))
     critical = jnp.where(tails[:-1] <= alpha, grid, jnp.inf).min()
+    half = jnp.linalg.norm(growth) / 2
+    reach = half + jnp.hypot(half, critical * jnp.sqrt(total))  # solves d² − 2·half·d = critical²
     # Nine times in ten, noise takes less than 1.28 of its largest deviation from a bias.
-    detectable = (critical + 1.28 * third ** (1 / 6)) * jnp.sqrt(total) + rounding
+    detectable = reach + 1.28 * third ** (1 / 6) * jnp.sqrt(total) + rounding
     size = jnp.where(up_to_scale, jnp.maximum(found - 4 * doubt, 0), length)
+    detectable = jnp.hypot(detectable / size, (z + 1.28) * relative)
     # Samples that are all zero may simply not have met a reward yet.
     informative = (moments.samples >= FEWEST) & (rounding != 0)
     p_value = jnp.where(informative, tails[-1], 1)
-    return Verdict(p_value, jnp.where(informative, detectable / size, jnp.inf), found / length)
+    return Verdict(p_value, jnp.where(informative, detectable, jnp.inf), found / length)

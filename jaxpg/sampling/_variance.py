@@ -27,6 +27,8 @@ def reinforce_variance(
 ) -> Array:
     """The variance of one episode of `estimators.reinforce(baseline)`, summed over parameters.
 
+    Under `Discounted` the episode is the textbook's, which only a terminal state ends.
+
     >>> mdp, theta = MDP([[[1.0], [1.0]]], [[0.0, 1.0]]), jnp.zeros((1, 2))
     >>> float(reinforce_variance(mdp, jax.nn.softmax, theta, Horizon(1)))
     0.125
