@@ -52,10 +52,13 @@ MATRICES = {
     "row numbers": WEATHER.reset_index(names="state").to_csv(),
     "write.table": as_r_writes(WEATHER),
     "write.table with commas": as_r_writes(WEATHER, ","),
+    "write.table through a spreadsheet": MATRIX[1:].replace("\n", ",\n", 1),
     "printed": WEATHER.to_string(),
     "decimal commas": WEATHER.to_csv(sep=";", decimal=","),
     "per cent and blanks": WEATHER.map(lambda x: f"{x:.0%}" if x else "").to_csv(sep="\t"),
     "titles and a footnote": "Weather, daily\n,To,,\n" + MATRIX + "\nSource: the airport,,,\n",
+    "a title with headings in it": "Transition probability from state to state\n" + MATRIX,
+    "from and to above it": "From,To,,\n" + MATRIX,
     "an empty margin": "".join(f",{line},\n" for line in MATRIX.splitlines()),
     "totals": WEATHER.assign(Total=1).to_csv() + "Total,1.3,1.2,0.5,3\n",
     "headings in capitals": WEATHER.rename(columns=str.upper).to_csv(),
@@ -171,15 +174,15 @@ def test_between_semicolons_a_point_in_an_id_may_mark_thousands(write):
     assert load(write("from;to\n0;25000\n25.000;0\n")).state_names == ("0", "25000")
 
 
-@pytest.mark.parametrize("last", ["0", "007", "1e+02", "\n# end"])
+@pytest.mark.parametrize("last", ["0", "007", "+7", "1e+02", "\n# end"])
 def test_a_late_cell_is_read_as_an_early_one_is(write, last):
     """Columns that start with plain numbers take a faster way."""
     rows = [f"{i},0,{i + 1},1,{i}.25\n" for i in range(150)]
     rows += [f"150,0,{last},1,1/4\n" if last[0] != "\n" else f"{last}\n150,0,0,1,0.25\n"]
-    mdp = load(write(HEADER + "".join(rows)), terminal="007" if last == "007" else None)
+    mdp = load(write(HEADER + "".join(rows)), terminal=last if last in ("007", "+7") else None)
     assert_array_equal(mdp.rewards[:151, 0], np.r_[:150, 0] + 0.25)
     entered = states_of(mdp).names[chain(mdp)[150].argmax()]
-    assert entered == {"007": "007", "1e+02": "100"}.get(last, "0")
+    assert entered == {"007": "007", "+7": "+7", "1e+02": "100"}.get(last, "0")
 
 
 def test_a_log_and_its_counts_give_the_same_model(write):
@@ -233,6 +236,12 @@ def test_the_reward_of_a_terminal_state_is_paid_or_ignored_by_choice(write, text
         mdp = load(write(text), terminal_rewards=choice, **options).to_dense()
         live = chain(mdp) * ~np.asarray(mdp.terminal)
         assert_allclose(np.linalg.solve(np.eye(len(live)) - live, mdp.rewards)[0], total, atol=1e-9)
+
+
+def test_a_policy_needs_no_action_where_a_terminal_reward_is_paid(write):
+    path = write(GOALS + "hall,wait,hall,1,-1\ngoal,go,goal,1,8\ngoal,wait,goal,1,8\n")
+    mdp = load(path, terminal=["goal", "pit"], terminal_rewards="paid")
+    assert load_policy(write("state,action\nhall,go"), mdp).tolist() == [[1, 0]] + [[0.5, 0.5]] * 3
 
 
 def test_a_terminal_reward_like_the_others_needs_no_choice(write):
@@ -301,6 +310,10 @@ REFUSED = [
     (MATRIX.replace("0.5", "#DIV/0!"), False, "line 4: column 'drizzle' holds '#DIV/0!'"),
     (MATRIX.replace("0.7", "n/a"), False, "line 2: column 'dry' holds 'n/a'"),
     (MATRIX.replace("storm", "stom", 1), False, "'stom' is never left, and looks like .*'storm'"),
+    (MATRIX.replace("storm", "dry", 1), False, "line 1: state 'dry' heads two columns"),
+    ((100 * WEATHER).to_csv(), False, "line 2: the matrix holds 70, .*normalize=True"),
+    ("s,to,r\n0,1,1,5\n1,0,1,5\n", False, "line 2: there are more cells than the 3"),
+    (MATRIX.replace("drizzle", "", 1), True, "line 1: column 3 has no heading"),
     (MATRIX + "dry,1,0,0\n", True, "line 5: the row of state 'dry' is also on line 2"),
     ("from,cycle,a,b\na,1,1,0\na,2,0,1\nb,1,0,1\n", True, "also on line 2.*'cycle'"),
     ("0,1,0\n0,0,1\n1,0,0\n", False, "names of its states on both its rows and its columns"),

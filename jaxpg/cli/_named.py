@@ -10,6 +10,7 @@ import numpy as np
 from jaxpg.io._by_state import read_distribution, read_states
 from jaxpg.io._delimited import SUFFIXES
 from jaxpg.io._labels import Labels, shown
+from jaxpg.io._numbers import parse_number
 from jaxpg.io._paths import blaming
 from jaxpg.models._checks import row_tolerance
 
@@ -74,11 +75,7 @@ def chosen_start(text: str, states: Labels) -> Any:
 
 
 def _probability(text: str) -> float:
-    try:
-        value = float(text[:-1]) / 100 if text.endswith("%") else float(text)
-    except ValueError:
-        value = np.nan
-    if not 0 <= value <= 1:
+    if (value := parse_number(text)) is None or not 0 <= value <= 1:
         raise ValueError(f"{shown(text)} is not a probability; give a number from 0 to 1.")
     return value
 

@@ -9,7 +9,7 @@ from jaxpg.cli import _output as output
 from jaxpg.cli._options import Flags
 from jaxpg.evaluation._criteria import Criterion, time_steps
 from jaxpg.io._archive import Archive
-from jaxpg.io._by_state import read_policy
+from jaxpg.io._by_state import read_policy, without_choice
 from jaxpg.io._labels import Labels, actions_of, listing, states_of
 from jaxpg.io._paths import blaming
 from jaxpg.models._model import Model
@@ -93,7 +93,7 @@ def _from_pairs(listed: list[tuple[str, str]], mdp: Model, actions: Labels) -> n
     """A state that is not listed takes its only allowed action, or else the one given for "*"."""
     mask, pi = np.asarray(mdp.mask), np.zeros(mdp.rewards.shape)
     pi[:, actions.numbers([action for state, action in listed if state == OTHERS])] = 1
-    no_choice = (mask.sum(1) == 1) | np.asarray(mdp.terminal)
+    no_choice = without_choice(mdp)
     pi[no_choice] = (mask / mask.sum(1, keepdims=True))[no_choice]
     own = [pair for pair in listed if pair[0] != OTHERS]
     if len(listed) - len(own) > 1:

@@ -1,7 +1,6 @@
 """Policies, start distributions and sets of states, from tables keyed by a model's names."""
 
 import os
-from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -43,10 +42,10 @@ def load_policy(path: str | os.PathLike[str], mdp: Model) -> np.ndarray:
     is_table = pi.shape[-2:] == mdp.rewards.shape
     if is_table:
         chosen = ((pi != 0) & np.asarray(mdp.mask)).any(-1).reshape(-1, states.count).all(0)
-        if names := [*compress(states.names, ~chosen & ~np.asarray(mdp.terminal))]:
+        if (lacking := ~chosen & ~np.asarray(mdp.terminal)).any():
             raise ValueError(
-                f"{path} chooses no allowed action in state{'s' * (len(names) > 1)} "
-                f"{listing(names)}; choose one, or list the state in the model's terminal."
+                f"{path} chooses no allowed action in state{'s' * int(lacking.sum() > 1)} "
+                f"{states.listed(lacking)}; choose one, or list the state in the model's terminal."
             )
     timed = pi.ndim == 3 or (pi.ndim == 2 and not is_table and pi.dtype.kind in "iu")
     with blaming(path):
@@ -55,13 +54,24 @@ def load_policy(path: str | os.PathLike[str], mdp: Model) -> np.ndarray:
 
 def read_policy(path: str | os.PathLike[str], mdp: Model) -> np.ndarray:
     """As `load_policy`, but rows that are left out stay empty, and an `.npy` file is unchecked."""
-    states, mask, terminal = states_of(mdp), np.asarray(mdp.mask), np.asarray(mdp.terminal)
-    tables = PolicyTables(states, actions_of(mdp), terminal)
+    tables = PolicyTables(states_of(mdp), actions_of(mdp), np.asarray(mdp.terminal))
     if isinstance(source := _open(path, tables.score), np.ndarray):
         return source
-    pi = tables.read(source)
-    no_choice = (terminal | (mask.sum(1) == 1)) & ~pi.any(-1)
-    return np.where(no_choice[..., None], mask / mask.sum(1, keepdims=True), pi)
+    pi, mask = tables.read(source), np.asarray(mdp.mask)
+    left_out = without_choice(mdp) & ~pi.any(-1)
+    return np.where(left_out[..., None], mask / mask.sum(1, keepdims=True), pi)
+
+
+def without_choice(mdp: Model) -> np.ndarray:
+    """The states that are terminal, have one action, or only pay a terminal state's reward."""
+    mask, terminal, rewards = map(np.asarray, (mdp.mask, mdp.terminal, mdp.rewards))
+    found = terminal | (mask.sum(1) == 1)
+    if terminal[-1] and terminal.sum() == 1:
+        state, _, successor, *_ = mdp.edges()
+        most = rewards.max(1, where=mask, initial=-np.inf)
+        is_last = np.bincount(state, ~terminal[successor], len(found)) == 0
+        found |= is_last & ((rewards == most[:, None]) | ~mask).all(1)
+    return found
 
 
 def read_distribution(path: str | os.PathLike[str], states: Labels) -> np.ndarray:

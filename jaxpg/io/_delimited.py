@@ -21,6 +21,7 @@ Score = Callable[[Row, list[Row]], int]
 SUFFIXES = (".csv", ".tsv", ".txt")
 HEADER_LINES = 100
 SEPARATORS = "\t;,| "
+_THOUSAND = re.compile(rb"\.000(?!\d)")
 _BYTES_PER_BYTE, _BYTES_PER_CELL = 8, 64
 _LONGEST_LINE, _MOST_SCORED, _BLOCK = 10**6, 1000, 2**17
 
@@ -46,6 +47,8 @@ class Sheet:
         self._head = [*islice(io.BytesIO(self._data), HEADER_LINES)]
         self._lines = [line[:_LONGEST_LINE].decode(errors="ignore") for line in self._head]
         self.header: Row = []
+        self.titles: dict[int, str] = {}  # for messages, of columns that the file does not have
+        self.below: list[Row] = []  # the first rows under the header
         if not self.find_header(score):
             self._top = next((i for i, x in enumerate(self._lines) if not _is_comment([x])), 0)
             line = self._lines[self._top].strip()
@@ -67,7 +70,7 @@ class Sheet:
                 if self._lines[top].startswith("# "):  # as numpy.savetxt writes it
                     cells = _cells([self._lines[top][2:]], separator)
                 quoted = self._lines[min(top + 1, tops[-1])].startswith('"')
-                cells = [""] * _names_rows(cells, below, quoted, separator) + cells
+                cells = _with_corner(cells, below, quoted, separator)
                 points = score(cells[:_MOST_SCORED], below)
                 # Spaces come last, since a title may hold the same words as the header.
                 if points and (separator != " ", points) > best:
@@ -99,7 +102,7 @@ class Sheet:
         # The first lines show most columns of text, which saves parsing the file twice.
         for rows in (HEADER_LINES, None, None)[not typed :]:
             *self._table, beyond = self._parse(typed, mark, rows)
-            wrong = {i for i in typed.intersection(ids) if self._table[i].dtype.kind != "i"}
+            wrong = {i for i in typed.intersection(ids) if not self._make_whole(i, mark)}
             values = [self._table[i] for i in typed.intersection(amounts)]
             if not _are_plain(values, is_sure=bool(decimal) or mark == "."):
                 wrong |= {*amounts}
@@ -111,8 +114,10 @@ class Sheet:
             self.keep(self._are_data(beyond))
         if not self._rows.size:
             raise ValueError(f"{self.path} has no rows of data; it may be cut short.")
-        if "".join(beyond.categories).strip():
-            self.refuse([bool(x.strip()) for x in beyond[self._rows]], lambda _: self._too_wide())
+        if "".join(map(str, beyond.categories)).strip():
+            self.refuse(
+                [bool(str(x).strip()) for x in beyond[self._rows]], lambda _: self._too_wide()
+            )
 
     def keep(self, wanted: np.ndarray) -> None:
         self._rows, self.columns = self._rows[wanted], [x[wanted] for x in self.columns]
@@ -127,7 +132,8 @@ class Sheet:
 
     def title(self, column: int) -> str:
         named = self.header and self.header[column]
-        return f"column {shown(self.header[column]) if named else column + 1}"
+        usual = f"column {shown(self.header[column]) if named else column + 1}"
+        return self.titles.get(column, usual)
 
     def line(self, row: int) -> int:
         """The line of the file on which a row starts. A quoted cell may span several."""
@@ -150,7 +156,7 @@ class Sheet:
 
     def refuse_cells(self, column: int, wrong: Sequence[bool] | np.ndarray, why: str) -> None:
         title, cells = self.title(column), self.columns[column]
-        self.refuse(wrong, lambda row: f"{title} holds {shown(cells[row].strip())}, {why}.")
+        self.refuse(wrong, lambda row: f"{title} holds {shown(str(cells[row]).strip())}, {why}.")
 
     def _parse(self, typed: set[int], mark: str, rows: int | None) -> list:
         """The columns, and one more for any cells beyond them."""
@@ -184,6 +190,14 @@ class Sheet:
             raise ValueError(f"{self.path}{where}: {cause}") from None
         return [*(table[column].to_numpy() for column in range(width)), table[width].array]
 
+    def _make_whole(self, column: int, mark: str) -> bool:
+        """Whether a column holds integers, after 7.0 is made 7. But 1.000 may mean 1000."""
+        values = self._table[column]
+        is_small = values.dtype.kind == "f" and mark == "." and (abs(values) < 2**53).all()
+        if is_small and (values == values.round()).all() and not _THOUSAND.search(self._data):
+            self._table[column] = values.astype(np.int64)
+        return self._table[column].dtype.kind == "i"
+
     def _are_data(self, beyond: Sequence[str]) -> np.ndarray:
         """Which rows are neither empty, nor comments, nor the header again."""
         named = next((i for i, name in enumerate(self.header) if name), 0)
@@ -191,7 +205,7 @@ class Sheet:
         kept = np.ones(len(first), bool)
         for row in [i for i, x in enumerate(first) if x < "$" or x == repeated or x.isspace()]:
             cells = [column[row].strip() for column in self._table]
-            kept[row] = not _is_comment([*cells, beyond[row]]) and cells != self.header
+            kept[row] = not _is_comment([*cells, str(beyond[row])]) and cells != self.header
         return kept
 
     def _too_wide(self) -> str:
@@ -224,12 +238,17 @@ def _content(path: Path) -> bytes:
 
 def _has_padded_numbers(data: bytes) -> bool:
     """Whether a cell may be like +7 or 007, which is a name. A regular expression is too slow."""
-    codes = np.frombuffer(data, np.uint8)
+    codes, has_plus = np.frombuffer(data, np.uint8), b"+" in data
     for block in (codes[start : start + _BLOCK + 2] for start in range(0, len(codes), _BLOCK)):
-        digits, is_outside = block - ord("0"), block[:-2] - ord("-") > ord("9") - ord("-")
-        if (is_outside & (digits[1:-1] == 0) & (digits[2:] < 10)).any():
+        before, first, second = block[:-2], block[1:-1], block[2:]
+        found = (first == ord("0")) & (second - ord("0") < 10)
+        if has_plus:  # but not in an exponent, after "e" or "E"
+            found = (found & (before != ord("+"))) | (
+                (first == ord("+")) & (before | 32 != ord("e"))
+            )
+        if (found & (before - ord("-") > ord("9") - ord("-"))).any():
             return True
-    return b"+" in data
+    return False
 
 
 def _are_plain(columns: list[np.ndarray], is_sure: bool) -> bool:
@@ -240,16 +259,18 @@ def _are_plain(columns: list[np.ndarray], is_sure: bool) -> bool:
     return not floats or any(((x > 0) & (x < 1)).any() for x in floats)
 
 
-def _names_rows(header: Row, below: list[Row], quoted: bool, separator: str) -> bool:
-    """Whether each row starts with a name that has no heading, as R's write.table gives it."""
-    if not below or any(len(row) != len(header) + 1 or not row[-1] for row in below):
-        return False
+def _with_corner(header: Row, below: list[Row], quoted: bool, separator: str) -> Row:
+    """The header, with a cell above the names of the rows if it has none, as in R's write.table."""
+    width = len(header) - (header[-1:] == [""])  # a spreadsheet fills it up at the wrong end
+    is_short = all(any(x[width : width + 1]) and not any(x[width + 1 :]) for x in below)
+    if not (header and below and is_short):
+        return header
     names = [row[0] for row in below]
     # Between commas, one cell more in each row may come from a decimal comma instead.
-    counts = separator != "," and any(
-        names == [*map(str, range(i, i + len(names)))] for i in (0, 1)
-    )
-    return len({*names}) == len(names) and (quoted or counts or not {*names}.isdisjoint(header))
+    counts = separator != "," and names[0] in ("0", "1")
+    counts = counts and names == [str(int(names[0]) + i) for i in range(len(names))]
+    is_sure = header[0] in names or (width == len(header) and (quoted or counts))
+    return ["", *header[:width]] if is_sure and len({*names}) == len(names) else header
 
 
 def _reader(lines: list[str], separator: str) -> Any:

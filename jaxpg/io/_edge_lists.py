@@ -1,6 +1,5 @@
 """Models from tables, as lists with one row for each transition."""
 
-from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -86,10 +85,10 @@ def read_table(
         elif initial is None:
             starts[edges.state[0]] = True
         known, (edges, ends) = ends, end_episodes(edges, done[kept], starts, ends)
-        if initial is None and (unplayed := [*compress(states.names, ends[: len(known)] & ~known)]):
+        if initial is None and (unplayed := ends[: len(known)] & ~known).any():
             more.append(
                 f"taken as terminal, since only the last step of an episode leads there: "
-                f"{listing(unplayed)}. If an episode can start there, give initial (--initial)"
+                f"{states.listed(unplayed)}. If an episode can start there, give initial"
             )
         names = with_end_name(names) if names and len(ends) > len(names) else names
     shape = (len(ends), actions.count)
@@ -143,7 +142,7 @@ def _edges(
     if (probability := values.pop("probability", None)) is None:
         probability = np.ones(len(state))
     else:
-        most, remedy = (1e300, "") if normalize else (1, f". For counts or per cent, {NORMALIZE}")
+        most, remedy = (1e15, "") if normalize else (1, f". For counts or per cent, {NORMALIZE}")
         probability = probabilities(sheet, columns["probability"], probability, remedy, most)
     role, paid = values.popitem() if values else ("reward", np.zeros(len(state)))
     reward, never = (0 - paid, "inf") if role == "cost" else (paid, "-inf")

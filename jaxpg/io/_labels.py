@@ -85,6 +85,10 @@ class Labels:
     def __getitem__(self, number: Any) -> str:
         return f"{self.kind} {shown(self.names[number])}"
 
+    def listed(self, flags: np.ndarray) -> str:
+        numbers = np.flatnonzero(flags).tolist()
+        return listing([self.given[i] if self.given else str(i) for i in numbers])
+
     def find(self, label: Any) -> int | None:
         text = str(label)
         # An apostrophe is how a table keeps a spreadsheet from running a name as a formula.

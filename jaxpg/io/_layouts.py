@@ -11,7 +11,6 @@ from jaxpg.io._matrices import melt, row_names
 
 Columns = dict[str, int]
 
-_IDS, _AMOUNTS = ("state", "action", "next_state"), ("probability", "reward", "cost")
 # Headings that have their role only if no usual one does.
 _SECOND_CHOICES = {
     "state": {"obs", "observation"},
@@ -21,7 +20,8 @@ _SECOND_CHOICES = {
 }
 # Headings that, in a log of steps, cannot be a role under another name.
 _LOGGED = re.compile(
-    r"(ep|episode|trajectory|trial|run|t|time|step|timestep|timestamp|date|day|seed|info)(id|s)?"
+    "(ep|episode|trajectory|trial|run|seed|info|user|customer|patient|subject|"
+    "t|time|step|timestep|timestamp|date|day|week|month|year|period)(id|s)?"
 )
 _PAYMENT = re.compile("cost|expense|income|payoff|profit|revenue|reward")
 _EITHER = "reward='NAME' to maximise it or cost='NAME' to minimise it (--reward or --cost NAME)"
@@ -48,9 +48,7 @@ def read_layout(
         return count if (count := sum(bool(found & x) for x in wanted.values())) > 1 else 0
 
     sheet = Sheet(path, score)
-    # In a matrix, a state may have a name like "next".
-    successors = {x for x in sheet.header if heading(x) in wanted["next_state"]}
-    is_list = successors and successors - {row[0] for row in sheet.below}
+    is_list = {*chosen} & {"next_state", "probability"} or _heads_list(sheet, wanted["next_state"])
     if not is_list and sheet.find_header(lambda *rows: row_names(*rows)[0]):
         state = row_names(sheet.header, sheet.below)[1]
         names = [row[state] for row in sheet.below if len(row) > state]
@@ -65,9 +63,16 @@ def read_layout(
         )
     columns = _roles(sheet, chosen, HEADINGS)
     _refuse_doubts(sheet, columns, chosen)
-    ids, amounts = ([columns[x] for x in roles if x in columns] for roles in (_IDS, _AMOUNTS))
-    sheet.read(ids, amounts, decimal)
+    amounts = {columns[role] for role in ("probability", "reward", "cost") if role in columns}
+    sheet.read({*range(len(sheet.header))} - amounts, amounts, decimal)
     return sheet, columns, False
+
+
+def _heads_list(sheet: Sheet, headings: set[str]) -> bool:
+    """Whether a column holds next states. In a matrix, "to" may be a title and "next" a state."""
+    found = {x for x in sheet.header if heading(x) in headings} - {row[0] for row in sheet.below}
+    width = len(sheet.header) - next((i for i, x in enumerate(sheet.header[::-1]) if x), 0)
+    return bool(found and sheet.below) and not any(sheet.below[0][width:])
 
 
 def _roles(

@@ -1,6 +1,7 @@
 """Transition matrices with the names of states on their rows and columns."""
 
 import re
+from collections import Counter
 
 import numpy as np
 
@@ -37,6 +38,11 @@ def melt(sheet: Sheet, roles: dict[str, int], decimal: str | None) -> dict[str, 
     entries = [i for i in others if i > state] or others
     paid = [roles[role] for role in ("reward", "cost") if role in roles]
     sheet.read((), entries + paid, decimal)
+    for column in [i for i, x in enumerate(header) if i > state and not x]:
+        if "".join(sheet.columns[column]).strip():
+            raise sheet.header_error(
+                f"{sheet.title(column)} has no heading; add one, or delete it."
+            )
     texts = distinct(sheet, state, optional=True)[1]
     own = {loosely(text): text for text in texts}
     keys = _keys(header, {*own})
@@ -51,6 +57,8 @@ def melt(sheet: Sheet, roles: dict[str, int], decimal: str | None) -> dict[str, 
     # A heading takes the spelling of its row, unless some rows differ in nothing else.
     spelling = own if len(own) == len(texts) else {}
     names = np.array([spelling.get(keys[i], header[i]) for i in entries], object)
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise sheet.header_error(f"state {shown(repeated[0])} heads two columns; rename one.")
     listed = matrix != 0
     listed[0] = listed[:, 0] = True  # so that no state is lost
     rows, places = np.nonzero(listed)
@@ -58,6 +66,7 @@ def melt(sheet: Sheet, roles: dict[str, int], decimal: str | None) -> dict[str, 
     sheet.keep(rows)
     sheet.columns += [names[places], matrix[listed]]
     sheet.header = [*(header[i] for i in roles.values()), "next state", "probability"]
+    sheet.titles = {len(roles): "the header", len(roles) + 1: "the matrix"}
     return {role: i for i, role in enumerate([*roles, "next_state", "probability"])}
 
 

@@ -61,7 +61,7 @@ def _column(sheet: Sheet, column: int, text: str, mark: str, empty: str) -> np.n
             pass
     # Only one currency is dropped, so that a column that mixes two is refused.
     currency = found[0] if (found := re.search("[$€£¥₹]", text)) else ""
-    known = {x: _number(_without(currency, x.strip() or empty), mark) for x in set(cells)}
+    known = {x: parse_number(_without(currency, x.strip() or empty), mark) for x in set(cells)}
     sheet.refuse(
         [known[cell] is None for cell in cells],
         lambda row: (
@@ -80,7 +80,7 @@ def _without(currency: str, cell: str) -> str:
     return "0" if amount != cell and amount.strip() == "-" else amount
 
 
-def _number(cell: str, mark: str) -> float | None:
+def parse_number(cell: str, mark: str = ".") -> float | None:
     text = cell.strip().replace("−", "-").replace("．", ".").replace("∞", "inf")
     if text.endswith((")", "-")):
         text = _LOSS.sub(r"-\1\2", text)

@@ -9,12 +9,13 @@ from unicodedata import normalize
 import numpy as np
 
 from jaxpg.io._delimited import Sheet
-from jaxpg.io._labels import Labels, listing, lookalike, loosely, shown
+from jaxpg.io._labels import Labels, lookalike, loosely, shown
 from jaxpg.models._model import Edges
 
 _MOST_SLIPS = 20  # more than these come from a scheme of names, as the boards of a game do
 _MOST_GUESSES = 3
 _LONGEST = 200
+_PLAIN = re.compile("0|[1-9][0-9]*").fullmatch
 _DIGITS = re.compile(r"\d+")
 
 
@@ -33,10 +34,10 @@ def check_spelling(
     if unleft.any():
         notes.append(
             "taken as terminal, since no row leads on or pays there: "
-            f"{listing([*compress(states.names, unleft)])}. If that is meant, list them in "
+            f"{states.listed(unleft)}. If that is meant, list them in "
             "terminal (--terminal in a command); if not, look for a misspelling or missing rows"
         )
-    if states.given is None or not (unleft | unentered).any():
+    if states.given is None or not (unleft | unentered).any() or all(map(_PLAIN, states.given)):
         return notes
     keys = [*map(spelling, states.names)]
     in_order = np.argsort(1 * ends + 2 * left + (left & entered), kind="stable").tolist()
