@@ -391,6 +391,7 @@ def on_sample(command_line):
     return command_line
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "objective"),
     [
@@ -444,6 +445,7 @@ def test_tables_that_cannot_be_read_say_why(on_sample):
     assert ".csv, .tsv or .npz" in on_sample("solve cassandra.mdp", status=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["payoff.csv", "payoff.npz"])
 @pytest.mark.parametrize("ends", ["2,3", "ends.txt"])
 def test_the_reward_of_a_terminal_state_is_paid_by_choice(run, model, ends):

@@ -295,6 +295,7 @@ REFUSED = [
     (BY_YEAR, False, "column 'count' holds 3, .*normalize=True"),
     (BY_YEAR.replace("count", "Anzahl"), True, "no column for the probability .* 'Anzahl'"),
     (BY_YEAR.replace(",3,", ",-3,"), True, "line 2: column 'count' holds -3"),
+    ("from,to,time\na,a,5", False, "no column for the reward .* unused 'time'"),
     ("from,to,p,time\na,a,1,5", False, "no column for the reward .* unused 'time'"),
     ((TABLES / "observed_steps.csv").read_text(), False, "each line is one step, use normalize"),
     ((TABLES / "rounded_rows.csv").read_text(), False, "sum to 0.9999, .*--normalize"),

@@ -19,7 +19,7 @@ _WORDS = {
     "probability": "probability transitionprobability probabilities prob chance likelihood p",
     "reward": "reward rewards payoff profit r",
     "cost": "cost costs",
-    "done": "terminated isterminated terminations",
+    "done": "terminated isterminated termination terminations",
 }
 HEADINGS = {role: set(words.split()) for role, words in _WORDS.items()}
 COUNTS = {"count", "counts", "n", "freq", "frequency", "observations", "weight"}

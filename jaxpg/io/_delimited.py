@@ -62,10 +62,9 @@ class Sheet:
         for separator in SEPARATORS:
             tops = [i for i, x in enumerate(self._lines) if separator in x or separator == ","]
             rows = [_cells(self._lines[top:], separator) for top in tops]
-            filled = [
-                (top, row) for top, row in zip(tops, rows, strict=True) if not _is_comment(row)
-            ]
-            for top, cells in zip(tops, rows, strict=True):
+            lines = [*zip(tops, rows, strict=True)]
+            filled = [(top, row) for top, row in lines if not _is_comment(row)]
+            for top, cells in lines:
                 below = [row for line, row in filled if line > top and row != cells]
                 if self._lines[top].startswith("# "):  # as numpy.savetxt writes it
                     cells = _cells([self._lines[top][2:]], separator)
@@ -115,9 +114,8 @@ class Sheet:
         if not self._rows.size:
             raise ValueError(f"{self.path} has no rows of data; it may be cut short.")
         if "".join(map(str, beyond.categories)).strip():
-            self.refuse(
-                [bool(str(x).strip()) for x in beyond[self._rows]], lambda _: self._too_wide()
-            )
+            is_wide = [bool(str(cell).strip()) for cell in beyond[self._rows]]
+            self.refuse(is_wide, lambda _: self._too_wide())
 
     def keep(self, wanted: np.ndarray) -> None:
         self._rows, self.columns = self._rows[wanted], [x[wanted] for x in self.columns]

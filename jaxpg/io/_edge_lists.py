@@ -58,7 +58,7 @@ def read_table(
     if not isinstance(normalize, bool | np.bool_):
         raise ValueError(f"normalize is {normalize!r}; give True or False.")
     chosen = {role: str(name).strip() for role, name in headings.items()}
-    sheet, columns, is_matrix = read_layout(path, chosen, decimal)
+    sheet, columns, is_matrix = read_layout(path, chosen, decimal, normalize)
     _select_outcome(sheet, outcome)
     edges, states, actions = _edges(sheet, columns, decimal, normalize)
     done = _done(sheet, columns)
@@ -88,7 +88,7 @@ def read_table(
         if initial is None and (unplayed := ends[: len(known)] & ~known).any():
             more.append(
                 f"taken as terminal, since only the last step of an episode leads there: "
-                f"{states.listed(unplayed)}. If an episode can start there, give initial"
+                f"{states.listed(unplayed)}. If an episode can start there, set initial"
             )
         names = with_end_name(names) if names and len(ends) > len(names) else names
     shape = (len(ends), actions.count)

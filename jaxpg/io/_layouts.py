@@ -16,7 +16,8 @@ _SECOND_CHOICES = {
     "state": {"obs", "observation"},
     "next_state": {"nextobs", "nextobservation", "obsnext", "s2"},
     "probability": COUNTS,
-    "done": {"done", "dones", "isdone", "terminal", "terminals", "isterminal"},
+    "done": {"done", "dones", "isdone", "terminal", "terminals", "isterminal", "isfinal"}
+    | {"ended", "finished", "gameover", "episodedone", "episodeend", "endofepisode"},
 }
 # Headings that, in a log of steps, cannot be a role under another name.
 _LOGGED = re.compile(
@@ -28,7 +29,7 @@ _EITHER = "reward='NAME' to maximise it or cost='NAME' to minimise it (--reward 
 
 
 def read_layout(
-    path: Path, chosen: dict[str, str], decimal: str | None
+    path: Path, chosen: dict[str, str], decimal: str | None, normalize: bool
 ) -> tuple[Sheet, Columns, bool]:
     """The cells as an edge list, the column of each role that has one, and whether it was a matrix.
 
@@ -36,12 +37,8 @@ def read_layout(
     """
     if {"reward", "cost"} <= chosen.keys():
         raise ValueError("reward and cost both name a column; choose one.")
-    wanted = {
-        role: {heading(chosen[role])}
-        if role in chosen
-        else words | _SECOND_CHOICES.get(role, set())
-        for role, words in HEADINGS.items()
-    }
+    wanted = {role: words | _SECOND_CHOICES.get(role, set()) for role, words in HEADINGS.items()}
+    wanted |= {role: {heading(name)} for role, name in chosen.items()}
 
     def score(cells: Row, _: list[Row]) -> int:
         found = set(map(heading, cells))
@@ -62,7 +59,7 @@ def read_layout(
             "both its rows and its columns."
         )
     columns = _roles(sheet, chosen, HEADINGS)
-    _refuse_doubts(sheet, columns, chosen)
+    _refuse_doubts(sheet, columns, chosen, normalize)
     amounts = {columns[role] for role in ("probability", "reward", "cost") if role in columns}
     sheet.read({*range(len(sheet.header))} - amounts, amounts, decimal)
     return sheet, columns, False
@@ -90,9 +87,8 @@ def _roles(
     taken = {heading(name) for name in (*chosen.values(), *taken)}
     for role in [role for role in roles if role not in settled]:
         for words in (HEADINGS[role], _SECOND_CHOICES.get(role, set())):
-            if (
-                column := sheet.find(words - taken, f"choose one with {_option(role)}")
-            ) is not None:
+            column = sheet.find(words - taken, f"choose one with {_option(role)}")
+            if column is not None:
                 columns[role] = column
                 break
     if {"reward", "cost"} <= columns.keys():
@@ -100,7 +96,7 @@ def _roles(
     return columns
 
 
-def _refuse_doubts(sheet: Sheet, columns: Columns, chosen: dict[str, str]) -> None:
+def _refuse_doubts(sheet: Sheet, columns: Columns, chosen: dict[str, str], normalize: bool) -> None:
     """A column may be left out only if no other could be that column under another name."""
     others = [x for i, x in enumerate(sheet.header) if i not in columns.values()]
     others = [x for x in others if not REMARKS.fullmatch(heading(x))]
@@ -108,7 +104,7 @@ def _refuse_doubts(sheet: Sheet, columns: Columns, chosen: dict[str, str]) -> No
     amounts = paid + [title for title in others if _PAYMENT.search(heading(title))]
     if len(amounts) > 1 and not chosen.keys() & {"reward", "cost"}:
         raise _several_payments(sheet, amounts)
-    if "probability" not in columns:
+    if "probability" not in columns and (paid or normalize):  # or else a time may be the cost
         others = [x for x in others if not _LOGGED.fullmatch(heading(x))]
     for role in ("state", "next_state", *("reward", "probability", "action") * bool(others)):
         if role not in columns and not (role == "reward" and paid):

@@ -7,7 +7,7 @@ import numpy as np
 from jaxpg.io._columns import COUNTS, ROUNDING, check_sums, distinct
 from jaxpg.io._delimited import Sheet, heading
 from jaxpg.io._labels import Labels, lookalike
-from jaxpg.io._slips import spelling
+from jaxpg.io._slips import digits, spelling
 from jaxpg.models._model import Edges
 
 NORMALIZE = "use normalize=True (--normalize in a command)"
@@ -78,17 +78,12 @@ class RowSums:
 
     def _unused_column(self, rows: np.ndarray) -> str:
         """The column that parts these rows into distributions, or parts their repeated edges."""
-        _, pairs = np.unique(self._pairs[rows], return_inverse=True)
-        _, edges = np.unique(
-            pairs * self.states.count + self.edges.successor[rows], return_inverse=True
-        )
+        pairs = _ranks(self._pairs[rows])
+        edges = _ranks(pairs * self.states.count + self.edges.successor[rows])
         weights, found = self._weights[rows], []
         for column in {*range(len(self.sheet.columns))} - {*self.columns.values()}:
             codes, texts = distinct(self.sheet, column, optional=True)
-            parts, repeats = (
-                np.unique(x * len(texts) + codes[rows], return_inverse=True)[1]
-                for x in (pairs, edges)
-            )
+            parts, repeats = (_ranks(x * len(texts) + codes[rows]) for x in (pairs, edges))
             adds_up = (abs(np.bincount(parts, weights) - 1) <= ROUNDING).all()
             is_split = repeats.max() > edges.max() or (adds_up and parts.max() > pairs.max())
             if is_split and self.sheet.header[column]:
@@ -110,7 +105,8 @@ class RowSums:
         ]:
             short = np.flatnonzero((sums > 0) & (sums < 1 - 1e-6)).tolist()
             fits = [i for i in short if i != own and sums[i] + sums[own] <= 1 + ROUNDING]
-            others = {spelling(labels.names[i]): i for i in fits}
+            same = [i for i in fits if digits(labels.names[i]) == digits(labels.names[own])]
+            others = {spelling(labels.names[i]): i for i in same}
             if twin := lookalike(spelling(labels.names[own]), [*others]):
                 pair = (state, others[twin]) if labels is self.actions else (others[twin], action)
                 rows = (self.edges.state == pair[0]) & (self.edges.action == pair[1])
@@ -120,3 +116,7 @@ class RowSums:
                     f"{sums[others[twin]]:.6g} of the probability; spell them alike"
                 )
         return ""
+
+
+def _ranks(keys: np.ndarray) -> np.ndarray:
+    return np.unique(keys, return_inverse=True)[1]

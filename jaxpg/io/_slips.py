@@ -15,8 +15,8 @@ from jaxpg.models._model import Edges
 _MOST_SLIPS = 20  # more than these come from a scheme of names, as the boards of a game do
 _MOST_GUESSES = 3
 _LONGEST = 200
-_PLAIN = re.compile("0|[1-9][0-9]*").fullmatch
 _DIGITS = re.compile(r"\d+")
+_PLAIN = re.compile("0|[1-9][0-9]*").fullmatch
 
 
 def check_spelling(
@@ -45,8 +45,8 @@ def check_spelling(
     twins = np.array([likeliest[key] for key in keys])
     twins[~(unleft | unentered) | (twins == np.arange(len(twins)))] = -1
     by_numbers: dict[tuple[str, ...], list[int]] = defaultdict(list)
-    for state in in_order:  # "age 1" is no misspelling of "age 2"
-        by_numbers[*_DIGITS.findall(keys[state])].append(state)
+    for state in in_order:
+        by_numbers[digits(keys[state])].append(state)
     groups = [group for group in by_numbers.values() if len(group) > 1]
     near = {x: y for group in groups for x, y in _one_letter_apart(keys, group, unleft).items()}
     if len(near) <= _MOST_SLIPS:
@@ -54,7 +54,7 @@ def check_spelling(
     _refuse_twins(sheet, edges, states, twins, left)
     for odd, how in ((unleft, "left"), (unentered, "entered")):
         for state in np.flatnonzero(odd)[:_MOST_SLIPS].tolist():
-            group = by_numbers[*_DIGITS.findall(keys[state])]
+            group = by_numbers[digits(keys[state])]
             usual = [states.names[i] for i in group if left[i] and entered[i]]
             if guess := lookalike(states.names[state], usual):
                 notes.append(
@@ -70,6 +70,11 @@ def same_spellings(labels: Labels) -> list[str]:
         if (twin := first.setdefault(spelling(name), number)) != number:
             return [f"{labels[number]} is kept apart from {labels[twin]}, but may be a misspelling"]
     return []
+
+
+def digits(name: str) -> tuple[str, ...]:
+    """Names that differ in these, as "age 1" and "age 2" do, are no misspellings of each other."""
+    return tuple(_DIGITS.findall(name))
 
 
 def spelling(name: str) -> str:
@@ -97,7 +102,7 @@ def _with_wildcard(key: str) -> list[str]:
     """The name with a wildcard added, or in place of a letter, if two characters are left."""
     if not 2 <= len(key) <= _LONGEST:
         return []
-    signs = not _DIGITS.search(key)  # -1 and 1.5 are no misspellings of 1 and 15
+    signs = not digits(key)  # -1 and 1.5 are no misspellings of 1 and 15
     letters = [i for i, x in enumerate(key) if len(key) > 2 and (signs or x.isalpha())]
     spans = [(i, i) for i in range(len(key) + 1)] + [(i, i + 1) for i in letters]
     return [f"{key[:start]}\0{key[end:]}" for start, end in spans]
