@@ -7,11 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from jax.flatten_util import ravel_pytree
 
 import jaxpg
 from jaxpg import policies
-from jaxpg.gradients import _scores
+from jaxpg.gradients import _natural, _scores
 
 RNG = np.random.default_rng(0)
 FEATURES = RNG.normal(size=(5, 3, 4)) @ RNG.normal(size=(4, 6))  # of rank 4, so F is singular
@@ -21,6 +20,12 @@ MODEL = DENSE.replace(terminal=[4], mask=np.arange(15).reshape(5, 3) != 4)
 
 def own_softmax(theta):
     return jax.nn.softmax(theta)
+
+
+def limit_entries(monkeypatch, most):
+    """Choose the method, and reuse no program that was compiled for the other."""
+    monkeypatch.setattr(_scores, "MOST_ENTRIES", most)
+    monkeypatch.setattr(_natural, "_compatible", _natural._compatible.__wrapped__)
 
 
 def network(theta):
@@ -167,9 +172,8 @@ def test_rare_states_count_in_full():
 
 
 def test_iteration_is_right_about_rare_states_or_says_so(monkeypatch):
-    monkeypatch.setattr(_scores, "MOST_ENTRIES", 0)
-    # A new function, so that no program compiled for a formed matrix is reused.
-    critic = with_rare_state(lambda x: shared_by_two(x), jnp.zeros(3), 10.0 ** -np.arange(1, 40))
+    limit_entries(monkeypatch, 0)
+    critic = with_rare_state(shared_by_two, jnp.zeros(3), 10.0 ** -np.arange(1, 40))
     assert critic.ok[:6].all() and np.isnan(critic.weights[~critic.ok]).all()
     np.testing.assert_allclose(
         critic.values[critic.ok][..., 0] - np.array([1, 1, 2.5]), 0, atol=1e-6
@@ -191,31 +195,55 @@ def test_many_parameters_fit_even_the_rarest_states():
     np.testing.assert_allclose(500 * found[..., 7], expected, atol=1e-10)
 
 
-def test_network_whose_scores_are_nearly_dependent():
+def test_network_whose_scores_are_nearly_dependent_is_refused():
     """With one input, the singular values of the scores fall smoothly to rounding."""
     policy, criterion = policies.mlp(np.linspace(-2, 2, 24)[:, None]), jaxpg.Horizon(3)
     rng = np.random.default_rng(0)
     mdp = jaxpg.MDP(rng.dirichlet(np.ones(24), (24, 3)), rng.random((24, 3)), initial=0)
+    setting = (mdp, policy, policies.mlp_params(jax.random.key(0), 1, 3), criterion)
+    assert not jaxpg.compatible_critic(*setting).ok
 
-    def error(first, second):
-        params = [
-            {"weights": first, "bias": np.zeros(32)},
-            {"weights": second, "bias": np.zeros(3)},
-        ]
-        setting = (mdp, policy, params, criterion)
-        found = jaxpg.critic_gradient(*setting, jaxpg.compatible_critic(*setting))
-        found, exact = (ravel_pytree(x)[0] for x in (found, jaxpg.policy_gradient(*setting)))
-        return abs(found - exact).max() / abs(exact).max()
 
-    layers = rng.normal(size=(8, 1, 32)), rng.normal(size=(8, 32, 3)) / 6
-    assert (jax.jit(jax.vmap(error))(*layers) < 1e-6).all()
+@pytest.mark.slow
+def test_an_ascent_leaves_out_a_direction_that_cannot_be_resolved():
+    mdp = jaxpg.MDP(np.ones((1, 3, 1)), [[0.0, 1.0, 5.0]])
+    policy = policies.log_linear([[[0, 0], [1, 0], [2, 1e-11]]])
+    setting = (mdp, policy, np.zeros(2), jaxpg.Horizon(1))
+    run = jaxpg.optimize(*setting, optax.sgd(1.0), 1, gradient=jaxpg.natural_gradient)
+    np.testing.assert_allclose(run.params, [2.5, 0], atol=1e-9)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("most_entries", [1000, 0])
+def test_nearly_dependent_features_are_right_or_refused(most_entries, monkeypatch):
+    """The last feature is a small multiple of a new one, alone or added to the first."""
+    limit_entries(monkeypatch, most_entries)
+    rng, sizes = np.random.default_rng(0), np.array([1, 1e-2, 0, 1e-3, 3e-4, 1e-4, 3e-5])
+    base, rewards = rng.normal(size=(5, 3, 4)), rng.normal(size=(5, 3))
+    features = np.tile(base, (2, len(sizes), 1, 1, 1))
+    features[..., 3] *= sizes[:, None, None]
+    features[1, ..., 3] += base[..., 0]
+    features = np.float32(features.reshape(-1, 5, 3, 4))
+    with jax.enable_x64(False):
+        mdp = jaxpg.MDP(np.full((5, 3, 5), 0.2), rewards, np.full(5, 0.2))
+
+        def natural(features):
+            policy = policies.log_linear(features)
+            return jaxpg.natural_gradient(mdp, policy, jnp.zeros(4), jaxpg.Horizon(1))
+
+        found = np.asarray(jax.jit(jax.vmap(natural))(features))
+    assert np.isfinite(found.reshape(2, -1, 4)[:, :3]).all()
+    for weights, table in zip(found, np.float64(features), strict=True):
+        scores = (table - table.mean(1, keepdims=True)).reshape(15, 4)
+        expected = np.linalg.lstsq(scores, rewards.ravel(), 1e-12)[0]
+        assert np.isnan(weights).all() or abs(weights - expected).max() < 1e-3 * abs(expected).max()
 
 
 @pytest.mark.parametrize(
     ("criterion", "most_entries"), [(jaxpg.Average(), 1000), (jaxpg.Horizon(2), 0)]
 )
 def test_derivatives_match_finite_differences(criterion, most_entries, monkeypatch):
-    monkeypatch.setattr(_scores, "MOST_ENTRIES", most_entries)
+    limit_entries(monkeypatch, most_entries)
     mdp, rng = DENSE, np.random.default_rng(0)
     theta, direction, weights = rng.normal(size=(3, 6)) / 4
 

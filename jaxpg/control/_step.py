@@ -146,28 +146,37 @@ def assess(
     ascent: Ascent, descent: Descent, best: Array | None, params: Params
 ) -> tuple[Array, Callable[[Any, Array | None], tuple[Params, Any, Array]]]:
     """The objective, and the function that steps from here. They share one evaluation."""
-    mdp, criterion, policy, gradient, project = ascent
-    table, pull_back = linearised(mdp, policy, params, criterion)
-    analysis = analyse(mdp, table, criterion)
-    objective = analysis.evaluation.objective
-    exact = pull_back(table_weights(analysis, theorem_weights(analysis.solved), table))
+    objective, slope, direction = _differentiated(ascent, params)
     value = -objective if best is None else jnp.maximum(best - objective, 0)
 
-    def uphill(key: Array | None) -> Params:
-        if gradient.func is policy_gradient:
-            return exact
-        if gradient.func is natural_gradient:
-            return fit_compatible(mdp, policy, params, analysis).weights
-        return gradient(key, mdp, params, criterion)
-
     def advance(state: Any, key: Array | None) -> tuple[Params, Any, Array]:
-        # optax minimises. A line search needs the true slope, whatever the direction.
-        direction, slope = jax.tree.map(jnp.negative, (uphill(key), exact))
+        # A line search needs the true slope, whatever the direction.
         loss = ascent.loss(best, key)
-        moved, state, ok = descent.step(loss, state, params, value, slope, direction)
-        return project(moved), state, ok
+        moved, state, ok = descent.step(loss, state, params, value, slope, direction(key))
+        return ascent.project(moved), state, ok
 
     return objective, advance
+
+
+def _differentiated(
+    ascent: Ascent, params: Params
+) -> tuple[Array, Params, Callable[[Array | None], Params]]:
+    """The objective, the gradient of the loss, and the direction that stands for it, by key."""
+    mdp, criterion, policy, gradient, _ = ascent
+    table, pull_back = linearised(mdp, policy, params, criterion)
+    analysis = analyse(mdp, table, criterion)
+    slope = pull_back(-table_weights(analysis, theorem_weights(analysis.solved), table))
+
+    def direction(key: Array | None) -> Params:
+        if gradient.func is policy_gradient:
+            return slope
+        if gradient.func is natural_gradient:
+            uphill = fit_compatible(mdp, policy, params, analysis, strict=False).weights
+        else:
+            uphill = gradient(key, mdp, params, criterion)
+        return jax.tree.map(jnp.negative, uphill)
+
+    return analysis.evaluation.objective, slope, direction
 
 
 def _loss(best: Array, ascent: Ascent, trial: Params) -> Array:
@@ -176,13 +185,8 @@ def _loss(best: Array, ascent: Ascent, trial: Params) -> Array:
 
 
 def _direction(ascent: Ascent, key: Array | None, trial: Params, number: int) -> Params:
-    mdp, criterion, policy, gradient, project = ascent
-    if gradient.func in (policy_gradient, natural_gradient):
-        uphill = gradient(mdp, policy, project(trial), criterion)
-    else:
-        key = None if key is None else jax.random.fold_in(key, number)
-        uphill = gradient(key, mdp, project(trial), criterion)
-    return jax.tree.map(jnp.negative, uphill)
+    key = None if key is None else jax.random.fold_in(key, number)
+    return _differentiated(ascent, ascent.project(trial))[2](key)
 
 
 def _call_gradient(

@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxpg.evaluation._residual import ratio
-from jaxpg.gradients._regression import probe
+from jaxpg.gradients._regression import anywhere, probe
 from jaxpg.linalg._derivatives import anchored, poison
 from jaxpg.linalg._products import matmul
 
@@ -23,8 +23,8 @@ def solve_by_rows(
     targets: Float[Array, " n"],
     log_weights: Float[Array, " n"],
     negligible: Float[Array, " n"],
-) -> Float[Array, " p"]:
-    """The shortest x that minimises Σ weights (rows·x − targets)², however the weights differ.
+) -> tuple[Float[Array, " p"], Array]:
+    """The shortest x that minimises Σ weights (rows·x − targets)², and the rank that it took.
 
     Rows are made orthogonal, the weightiest first. A row depends on the earlier ones once its
     length falls to `negligible`, which takes no account of its weight. So a light row still
@@ -59,7 +59,13 @@ def solve_by_rows(
     solution = matmul(inverse, matmul(equations, targets))
     # Normal equations square the condition number; one correction wins those digits back.
     solution += matmul(inverse, matmul(equations, targets - matmul(solution, columns)))
-    return matmul(solution, basis)
+    return matmul(solution, basis), count - spare.sum()
+
+
+def least_rank(rows: Float[Array, "n p"], noise: Float[Array, " p"]) -> Array:
+    """How many rows are independent by more than errors of this size in each column explain."""
+    zeros = jnp.zeros_like(rows[:, 0])
+    return solve_by_rows(ratio(rows, noise), zeros, zeros, zeros + 8 * noise.size**0.5)[1]
 
 
 def _invert(matrix: Float[Array, "n n"]) -> Array:
@@ -75,12 +81,13 @@ def _invert(matrix: Float[Array, "n n"]) -> Array:
 
 
 def solve_by_products(
-    product: Linear, like: Float[Array, " p"], targets: Array, log_weights: Array
+    product: Linear, like: Float[Array, " p"], targets: Array, log_weights: Array, strict: bool
 ) -> Float[Array, " p"]:
     """The same problem by conjugate gradients, from `product(x)` = rows·x, or NaN if they fail.
 
     The iteration cannot see a direction that only very light rows settle, and nor can its residual.
     So it must also recover a known shift of the solution, in every row whatever its weight.
+    If `strict`, they also fail where a direction moves the rows too little to be found.
     """
     transposed = jax.vjp(product, like)[1]
     limit = min(20 * min(like.size, targets.size), MOST_ITERATIONS)
@@ -122,6 +129,18 @@ def solve_by_products(
         symmetric=True,
     )
     trusted = reproduces(shifted - solution, shift)
+
+    def is_resolved() -> Array:
+        # What a fit cannot recover must move no row, and a second fit must find nothing more in it.
+        image = product(probe(like))
+        lost = probe(like) - fit(even, image)
+        found = fit(even, product(lost))
+        rounding = 64 * jnp.finfo(like.dtype).eps * typical(image) * (abs(lost).max() + 0.01)
+        still = abs(product(lost - found)).max() <= rounding
+        return flexible | (still & (jnp.linalg.norm(found) < 0.05))
+
+    if strict:
+        trusted &= lax.cond(anywhere(~flexible), is_resolved, lambda: jnp.array(True))
     return anchored(solution, matrix(potential)) * poison(trusted, like.dtype)
 
 

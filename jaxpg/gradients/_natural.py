@@ -42,7 +42,8 @@ def compatible_critic(mdp: Model, policy: Policy, params: Params, criterion: Cri
 def natural_gradient(mdp: Model, policy: Policy, params: Params, criterion: Criterion) -> Params:
     """F⁺∇ρ, where F = Σ d π ∇log π ∇log πᵀ. It is `compatible_critic(...).weights`.
 
-    F may be singular, and is never formed. For a tabular softmax, the result is the advantages less
+    F may be singular, and is never formed. If it is nearly singular, so that the dtype cannot give
+    the answer, the result is NaN. For a tabular softmax, the result is the advantages less
     their plain mean in each state, even where d or π has underflowed.
 
     >>> mdp = MDP([[[1.0], [1.0]]], [[0.0, 1.0]])
@@ -59,7 +60,9 @@ def _compatible(
     return fit_compatible(mdp, policy, params, analyse(mdp, table, criterion))
 
 
-def fit_compatible(mdp: Model, policy: Partial, params: Params, analysis: Analysis) -> Critic:
+def fit_compatible(
+    mdp: Model, policy: Partial, params: Params, analysis: Analysis, strict: bool = True
+) -> Critic:
     table, pull_back = jax.vjp(policy, params)
     live, valid = analysis.problem.live, analysis.has_gradient
     visits, targets = regression(analysis)
@@ -71,7 +74,7 @@ def fit_compatible(mdp: Model, policy: Partial, params: Params, analysis: Analys
         pi = pi[0] if pi.ndim > table.ndim else pi
         values = jnp.where(possible, centred(weights, pi), 0)
     else:
-        weights, values = _fit_flat(mdp, policy, params, analysis, table)
+        weights, values = _fit_flat(mdp, policy, params, analysis, table, strict)
 
     def gradient(by_action: Array) -> Params:
         return pull_back(table_weights(analysis, by_action, table).astype(table.dtype))[0]
@@ -86,7 +89,7 @@ def fit_compatible(mdp: Model, policy: Partial, params: Params, analysis: Analys
 
 
 def _fit_flat(
-    mdp: Model, policy: Policy, params: Params, analysis: Analysis, table: Array
+    mdp: Model, policy: Policy, params: Params, analysis: Analysis, table: Array, strict: bool
 ) -> tuple[Params, Array]:
     """The fit for any policy, on one vector of parameters in the least precise of their dtypes."""
     flat, unravel = ravel_pytree(params)
@@ -100,7 +103,7 @@ def _fit_flat(
     used, *numbers = _pose(mdp, analysis, support.possible, support.log_pi)
     log_visits, goal = (array.astype(point.dtype) for array in numbers)
     weights, values = fit_scores(
-        flat_policy, point, support, used, log_visits, goal, analysis.has_gradient
+        flat_policy, point, support, used, log_visits, goal, analysis.has_gradient, strict
     )
     return unravel(weights.astype(flat.dtype)), values.astype(analysis.solved.advantages.dtype)
 

@@ -13,8 +13,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxpg.gradients._least_squares import solve_by_products, solve_by_rows
+from jaxpg.gradients._least_squares import least_rank, solve_by_products, solve_by_rows
 from jaxpg.gradients._regression import anywhere, centred, probe
+from jaxpg.linalg._derivatives import poison
 
 Flat = Float[Array, " p"]
 FlatPolicy = Callable[[Flat], Array]
@@ -90,8 +91,12 @@ def fit_scores(
     log_visits: Array,
     targets: Array,
     valid: Array,
+    strict: bool,
 ) -> tuple[Flat, Array]:
-    """The shortest w whose w·∇log π best fits `targets` at the `used` actions, and that table."""
+    """The shortest w whose w·∇log π best fits `targets` at the `used` actions, and that table.
+
+    A direction that the dtype cannot resolve gives NaN if `strict`, and is otherwise left out.
+    """
     slopes = scores(policy, jnp.where(support.recovered, 0, point), support.possible)
     pi = jnp.where(support.possible, jnp.exp(support.log_pi), 0)
 
@@ -104,9 +109,10 @@ def fit_scores(
     scale = (image * test).sum() / jnp.maximum((test * test).sum(), jnp.finfo(test.dtype).tiny)
     mismatch = abs(image - scale * test) <= 256 * jnp.finfo(test.dtype).eps * scale
     tabular = support.log_linear & mismatch.all()
+    log_weights = log_visits[..., None] + support.log_pi
     weights = lax.cond(
         anywhere(valid & ~tabular),
-        lambda: _fit_any(slopes, point, pi, used, log_visits[..., None] + support.log_pi, targets),
+        lambda: _fit_any(slopes, point, pi, used, log_weights, targets, strict),
         lambda: transposed(targets) / jnp.where(scale > 0, scale, 1),
     )
     return weights, jnp.where(support.possible, centred(slopes(weights), pi), 0)
@@ -119,6 +125,7 @@ def _fit_any(
     used: Array,
     log_weights: Array,
     targets: Array,
+    strict: bool,
 ) -> Flat:
     likeliest = jnp.arange(pi.shape[-1]) == jnp.argmax(pi, -1, keepdims=True)
     kept = used & ~likeliest
@@ -139,12 +146,28 @@ def _fit_any(
     entries = pi.size * like.size
     if entries > MOST_ENTRIES or entries * min(pi.size, like.size) > MOST_WORK:
         return solve_by_products(
-            lambda v: contrasts(slopes(v)), like, contrasts(targets), log_weights
+            lambda v: contrasts(slopes(v)), like, contrasts(targets), log_weights, strict
         )
-    matrix = (jax.jacfwd if like.size < pi.size else jax.jacrev)(slopes)(like)
+    jacobian = jax.jacfwd if like.size < pi.size else jax.jacrev
+    matrix = jacobian(slopes)(like)
     lengths = jnp.sqrt(jnp.square(lax.stop_gradient(matrix)).sum(-1))
     # A score that is nothing but rounding is small beside those of other states.
     typical = (pi * lengths * used).sum() / jnp.maximum(used.any(-1).sum(dtype=pi.dtype), 1)
-    negligible = jnp.finfo(pi.dtype).eps ** 0.5 * (lengths + of_likeliest(lengths) + typical) / 2
+    eps = jnp.finfo(pi.dtype).eps
+    negligible = eps**0.5 * (lengths + of_likeliest(lengths) + typical) / 2
     rows = jax.vmap(contrasts, -1, -1)(matrix)
-    return solve_by_rows(rows, contrasts(targets), log_weights, negligible.ravel())
+    weights, rank = solve_by_rows(rows, contrasts(targets), log_weights, negligible.ravel())
+    if not strict:
+        return weights
+
+    def is_resolved() -> Array:
+        # The scores are linear, so these differ from `matrix` only by rounding.
+        again = [jacobian(lambda v, c=c: slopes(c * v) / c)(like) for c in (0.7, 1.1, 1.3)]
+        # The score of an action that is all but certain may be nothing else.
+        errors = jnp.where(pi > 1 - 4 * eps, 1, eps)[..., None] * abs(matrix)
+        errors += sum(abs(other - matrix) for other in again) / 2
+        noise = (errors * used[..., None]).reshape(-1, like.size).max(0)
+        return least_rank(*lax.stop_gradient((rows, noise))) <= rank
+
+    singular = anywhere(rank < jnp.minimum(kept.sum(), like.size))
+    return weights * poison(lax.cond(singular, is_resolved, lambda: jnp.array(True)), pi.dtype)
