@@ -52,12 +52,13 @@ def test_solve_finds_a_goal_whose_value_is_discounted_to_almost_nothing():
     assert_allclose(best.objective, 0.5**58, rtol=1e-5)
 
 
-def test_the_gap_covers_an_advantage_too_small_to_see():
+@pytest.mark.slow
+def test_solve_finds_an_advantage_too_small_for_float32():
     """Quitting pays 1. Walking pays 2 in the end, after some 3¹² steps against a drift."""
     transitions = np.stack([np.eye(13)[[12] * 13], walk(13, 0.25)], 1)
     rewards = np.stack([np.ones(13), 0.5 * np.eye(13)[11]], 1)
     best = jaxpg.solve(float32_model(transitions, rewards, initial=0, terminal=[12]), jaxpg.Total())
-    assert best.objective <= 2.00001 and best.objective + best.gap >= 2
+    assert best.policy[:12, 1].all() and abs(best.objective - 2) <= best.gap < 1e-5
 
 
 def test_a_rare_costly_action_earns_more_entropy_than_it_costs():

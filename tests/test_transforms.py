@@ -237,7 +237,8 @@ def test_lowers_for_accelerators_with_full_precision_products(criterion):
         ).mlir_module()
     products = re.findall(r"stablehlo\.dot_general.*", text)
     assert products and all("[HIGHEST, HIGHEST]" in product for product in products)
-    assert "f64" not in text
+    # Only the second search of `solve` may use float64.
+    assert ("f64" in text) != isinstance(criterion, jaxpg.Horizon)
 
 
 @pytest.mark.oldest

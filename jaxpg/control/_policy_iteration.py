@@ -22,11 +22,19 @@ from jaxpg.linalg._products import first_largest, largest, overall, total
 TIE = 8.0  # an advantage within this many times its estimated error is a tie
 
 
+class Start(NamedTuple):
+    log_policy: Table
+    choices: Choices  # the actions open to improvement
+    guess: Vector | None = None  # for a sparse model, of the policy's values
+    slack: Any = None  # the eps of the model's own numbers, if their rounding must not break a tie
+
+
 class Progress(NamedTuple):
     log_policy: Table  # the policy to evaluate next
     shortfall: Vector  # the most that one step could gain on the last policy
     objective: Array
     tie: Array
+    slack: Array
     steps: Array
     improvable: Array
     restarted: Array
@@ -39,26 +47,20 @@ class Search(NamedTuple):
     progress: Progress
 
 
-def iterate(
-    kind: type[Criterion],
-    given: Problem,
-    log_policy: Table,
-    choices: Choices,
-    guess: Vector | None = None,
-) -> Search:
-    """Improve `log_policy` among `choices` until no state can gain.
+def iterate(kind: type[Criterion], given: Problem, first: Start) -> Search:
+    """Improve the `first` policy until no state can gain.
 
-    An action is only replaced by one that is better beyond rounding, so ties never cycle. The
-    evaluation of a sparse model starts from a `guess` of the policy's values.
+    An action is only replaced by one that is better beyond rounding, so ties never cycle.
     """
+    log_policy, choices, guess, slack = first
     ones = jnp.ones_like(given.initial)
     limit = 1000 + (0 if given.is_sparse else 4 * given.rewards.size)
     # From a uniform start, the evaluation is accurate in every state.
     given = given._replace(initial=ones / len(ones))
-    worst, tie = jnp.array([-jnp.inf, TIE], ones.dtype)
+    worst, tie, slack = jnp.array([-jnp.inf, TIE, 0 if slack is None else slack], ones.dtype)
     guess = 0 * ones if given.is_sparse and guess is None else guess
     start = Progress(
-        log_policy, ones, worst, tie, jnp.int32(0), jnp.array(True), jnp.array(False), guess
+        log_policy, ones, worst, tie, slack, jnp.int32(0), jnp.array(True), jnp.array(False), guess
     )
 
     def first_step(given: Problem, choices: Choices, start: Progress) -> Search:
@@ -133,7 +135,7 @@ def _step(
     soft: Any = False
     if given.temperature is not None:
         soft, noise = given.temperature > 0, noise + 4 * given.temperature
-    tolerance = last.tie * eps * noise
+    tolerance = last.tie * (eps + last.slack) * noise
     improvable = raises_gain | (shortfall > tolerance)
     if solved.gain_advantages is not None:
         # The bias is measured from its mean under π, so here π itself must settle: one step more.
@@ -150,6 +152,7 @@ def _step(
         shortfall,
         solved.objective,
         jnp.where(stalled, jnp.minimum(2 * last.tie, eps**-0.5), last.tie),
+        last.slack,
         last.steps + 1,
         solved.ok & _any(improvable),
         last.restarted,

@@ -8,16 +8,15 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxpg._display import readable
-from jaxpg.control._greedy import best_response, decisions, induct, look_ahead, relative_returns
-from jaxpg.control._policy_iteration import TIE, iterate
-from jaxpg.control._sweeps import approach_optimum
-from jaxpg.control._total import start_total, total_gap
-from jaxpg.evaluation._criteria import Average, Criterion, Discounted, Horizon, Total, time_steps
+from jaxpg.control._greedy import best_response, decisions, induct, relative_returns
+from jaxpg.control._optimum import stationary_optimum
+from jaxpg.control._policy_iteration import TIE
+from jaxpg.evaluation._criteria import Average, Criterion, Horizon, time_steps
 from jaxpg.evaluation._evaluate import Analysis, analyse, report
 from jaxpg.evaluation._horizon import without_drift, working_dtype
 from jaxpg.evaluation._problem import Problem, Solved, pose, prepare
-from jaxpg.linalg._batching import in_chunks
 from jaxpg.linalg._derivatives import poison
+from jaxpg.models._checks import is_traced
 from jaxpg.models._model import Model
 from jaxpg.models._tables import check_single
 
@@ -33,7 +32,7 @@ class Solution(NamedTuple):
         advantages: Q − V, without the rounding that subtracting them would add.
         gap: a bound on the distance from `objective` to the true optimum, rounding included.
         steps: the number of policies evaluated.
-        ok: false, with NaN results, if the input is invalid or no optimum was found.
+        ok: false, with NaN results, if the input is invalid, or no policy could be shown optimal.
     """
 
     policy: Array
@@ -64,17 +63,24 @@ def solve(mdp: Model, criterion: Criterion) -> Solution:
     """
     check_single(mdp)
     time_steps(criterion)
-    return _solve(mdp, criterion)
+    if not is_traced((mdp, criterion)):
+        best = _solve(mdp, criterion, widen=False)
+        if best.gap.dtype == jnp.float64:
+            return best
+        if not is_traced(best.ok):
+            # A plain call compiles the search in float64 only if it is needed.
+            return best if best.ok else _solve(mdp, criterion, widen=True)
+    return _solve(mdp, criterion, widen=None)
 
 
-@jax.jit
-def _solve(mdp: Model, criterion: Criterion) -> Solution:
-    found = _search(*lax.stop_gradient((mdp, criterion)))
+@jax.jit(static_argnames="widen")
+def _solve(mdp: Model, criterion: Criterion, widen: bool | None) -> Solution:
+    found = _search(*lax.stop_gradient((mdp, criterion)), widen)
     numbers = _stationary_in_policy(mdp, criterion, found._replace(**_UNSET))
     return numbers._replace(gap=found.gap, steps=found.steps, ok=found.ok)
 
 
-def _search(mdp: Model, criterion: Criterion) -> Solution:
+def _search(mdp: Model, criterion: Criterion, widen: bool | None) -> Solution:
     given = pose(mdp, jnp.full_like(mdp.rewards, 1 / mdp.num_actions), criterion)
     problem, eps = prepare(given)[0], jnp.finfo(mdp.rewards.dtype).eps
     if isinstance(criterion, Horizon):
@@ -82,26 +88,8 @@ def _search(mdp: Model, criterion: Criterion) -> Solution:
         analysis = analyse(mdp, jnp.exp(log_policy), criterion)
         gap = _horizon_gap(analysis.problem, analysis.solved)
     else:
-        choices, guess, ok = decisions(problem), None, jnp.array(True)
-        if isinstance(criterion, Total):
-            first, choices, ok = start_total(problem)
-        elif problem.is_sparse:
-            first, guess = in_chunks(approach_optimum, problem.transitions.nbytes)(problem)
-        else:
-            first = look_ahead(problem, *_sweeps(mdp))
-        search = iterate(criterion.kind, given, first, choices, guess)
-        solved, progress = search.solved, search.progress
-        log_policy, steps = progress.log_policy, progress.steps
-        worth = solved.rate if isinstance(criterion, Average) else solved.values
-        objective = (problem.initial * jnp.where(problem.terminal, 0, worth)).sum()
-        solved = solved._replace(objective=objective, ok=solved.ok & ok & ~progress.improvable)
-        analysis = report(criterion, prepare(given._replace(pi=search.pi))[0], solved)
-        if isinstance(criterion, Total):
-            gap = total_gap(analysis.problem, search, choices)
-        else:
-            # No policy gains more than the largest shortfall at each step that it takes.
-            gap = (abs(progress.shortfall) + TIE * eps * solved.noise).max()
-            gap /= problem.complement if isinstance(criterion, Discounted) else 1
+        solved, pi, log_policy, steps, gap = stationary_optimum(criterion.kind, given, widen)
+        analysis = report(criterion, prepare(given._replace(pi=pi))[0], solved)
 
     gap = abs(gap) + TIE * eps * abs(analysis.solved.objective)
     spoil, ok = poison(analysis.solved.ok, gap.dtype), analysis.evaluation.ok
@@ -120,18 +108,6 @@ def _horizon_gap(problem: Problem, solved: Solved) -> Array:
     constants = eps * (entropy + problem.gamma * problem.complement * abs(solved.values))
     errors = (abs(shortfall) + TIE * (arithmetic + constants)).max(1)
     return (solved.occupancy.sum(1) * errors).sum()
-
-
-def _sweeps(mdp: Model) -> tuple[int, int]:
-    """Sweeps of value iteration before the first evaluation, and the most to add.
-
-    Each costs a fraction of one, and on models that mix fast these leave most members of a batch
-    with nothing to improve. Larger models of that kind mix faster.
-    """
-    states = mdp.num_states
-    # An elimination costs about as much as S / 4A sweeps.
-    extra = states // (2 * mdp.num_actions) if states > 32 else 0
-    return 4 if states <= 8 else 3 if states <= 32 else 2, extra
 
 
 def _respond(returns: Array, choices: Array, problem: Problem) -> tuple[Array, Array]:

@@ -12,20 +12,22 @@ from jax import lax
 from jaxtyping import Array, Bool
 
 from jaxpg.control._greedy import Choices, best_response, decisions, relative_returns
-from jaxpg.control._policy_iteration import Search, iterate
+from jaxpg.control._policy_iteration import Search, Start, iterate
 from jaxpg.control._sweeps import approach_optimum
 from jaxpg.evaluation._criteria import Average, Total
 from jaxpg.evaluation._problem import Problem, Table
+from jaxpg.evaluation._stationary import solve_frozen
 from jaxpg.linalg._batching import redo_where
 from jaxpg.linalg._careful import reachability
 from jaxpg.linalg._graph import component_labels, possible_steps
+from jaxpg.linalg._grounded import Vector
 from jaxpg.linalg._products import mixture, times
 
 States = Bool[Array, " S"]
 
 
-def start_total(problem: Problem) -> tuple[Table, Choices, Array]:
-    """A first log-policy, the choices open to improvement, and whether an optimum is attained."""
+def start_total(problem: Problem) -> tuple[Start, Array]:
+    """Where to start, and whether an optimum is attained."""
     allowed, near = decisions(problem), jnp.array(True)
     if problem.is_sparse:
         # The searches below take a pass for each step of a path. Too long a path is refused first.
@@ -62,18 +64,22 @@ def start_total(problem: Problem) -> tuple[Table, Choices, Array]:
         # Straying ever more rarely from a loop of gain 0 earns entropy without bound.
         unbounded = balanced & finite & (safe.sum(1) > 1)
         ok &= ~(unbounded.any() & (problem.temperature > 0))
-    return log_policy, safe & finite[:, None], ok & near
+    # Where rewards cancel round a loop, their rounding must not pass for a gain.
+    cancelling = (balanced[:, None] & looping & (problem.rewards != 0)).any()
+    slack = cancelling.astype(log_policy.dtype) * jnp.finfo(log_policy.dtype).eps
+    return Start(log_policy, safe & finite[:, None], slack=slack), ok & near
 
 
-def total_gap(problem: Problem, search: Search, choices: Choices) -> Array:
-    """A bound on what any policy can add to the one found.
+def total_gap(problem: Problem, search: Search, choices: Choices) -> tuple[Vector, Table]:
+    """A bound on what any policy can add to the one found, and the policy that sets it.
 
     Advantages too small to see can add up over a long episode. Taken as rewards and raised by their
     rounding, they make a model whose optimum is such a bound.
     """
     solved, progress = search.solved, search.progress
-    doubt = progress.tie * jnp.finfo(problem.rewards.dtype).eps * solved.noise[:, None]
-    tied = choices & (solved.advantages >= -doubt)
+    sizes = progress.tie * solved.noise[:, None]
+    doubt = jnp.finfo(sizes.dtype).eps * sizes
+    tied = choices & (solved.advantages >= -doubt - progress.slack * sizes)
     if problem.temperature is not None:
         tied &= problem.rewards == 0
     # Going round a loop of ties gains exactly nothing, whatever the rounding.
@@ -81,9 +87,36 @@ def total_gap(problem: Problem, search: Search, choices: Choices) -> Array:
         _end_components(problem, tied), 0, relative_returns(problem, solved) + doubt
     )
     raised = problem._replace(rewards=jnp.where(choices, returns, 0))
-    bound = iterate(Total, raised, progress.log_policy, choices)
-    gap = 2 * (problem.initial * (bound.solved.values + bound.solved.endless_values)).sum()
-    return jnp.where(bound.solved.ok & ~bound.progress.improvable & ~jnp.isnan(gap), gap, jnp.inf)
+    bound = iterate(Total, raised, Start(progress.log_policy, choices, slack=progress.slack))
+    gaps = 2 * abs(bound.solved.values + bound.solved.endless_values)
+    gaps = jnp.where(bound.solved.ok & ~bound.progress.improvable & ~jnp.isnan(gaps), gaps, jnp.inf)
+    if problem.temperature is None:
+        # If the best prize is all but certain, it does not matter how long ties can put it off.
+        gaps = jnp.minimum(gaps, abs(_ceiling(problem, choices) - solved.values) + doubt[:, 0])
+    return jnp.where(choices.any(1), gaps, 0), bound.pi
+
+
+def gain_from_ties(problem: Problem, values: Vector, slowest: Table, gaps: Vector) -> Vector:
+    """What the policy that repeats ties most often really gains, or `gaps` if that is unknown.
+
+    Exact ties, as on a wide slippery grid, can repeat without limit and gain nothing.
+    """
+    tried = solve_frozen(Total, problem._replace(pi=slowest))
+    gains = jnp.maximum(tried.values + tried.endless_values - values, 0)
+    return jnp.where(tried.ok & (gaps < jnp.inf), jnp.fmin(gains, gaps), gaps)
+
+
+def _ceiling(problem: Problem, choices: Choices) -> Vector:
+    """V* ≤ c until nothing is left to earn, if no reward exceeds c times its chance of that."""
+
+    def closed(kept: States) -> States:
+        return (~choices | _within(problem, kept)).all(1)
+
+    rewards = jnp.where(choices, problem.rewards, 0)
+    spent = _fixed_point(closed, (rewards <= 0).all(1))
+    chances = _chance(problem, spent)
+    prizes = jnp.where(chances > 0, rewards / jnp.where(chances > 0, chances, 1), jnp.inf)
+    return jnp.where(spent, 0, prizes.max(where=rewards > 0, initial=0))
 
 
 def _head_starts(problem: Problem, choices: Choices) -> list[tuple[States, Table]]:
@@ -116,7 +149,7 @@ def _best_loops(problem: Problem, allowed: Choices, looping: Choices) -> tuple[A
     in_loop = looping.any(1)
 
     def solve(problem: Problem, choices: Choices, in_loop: States) -> tuple[Array, ...]:
-        search = iterate(Average, problem, _greedy(problem.rewards, choices), choices)
+        search = iterate(Average, problem, Start(_greedy(problem.rewards, choices), choices))
         gain, size = search.solved.rate, search.solved.magnitude + abs(search.solved.rate)
         doubt = 4 * len(gain) * jnp.finfo(gain.dtype).eps * size
         ok = search.solved.ok & ~search.progress.improvable

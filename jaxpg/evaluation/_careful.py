@@ -15,7 +15,15 @@ from jaxpg.linalg._careful import (
     recurrent_states,
 )
 from jaxpg.linalg._grounded import Vector, from_counts
-from jaxpg.linalg._products import common_part, left_times, mixture, times, total
+from jaxpg.linalg._products import (
+    common_part,
+    left_times,
+    matmul,
+    mixture,
+    off_diagonal,
+    times,
+    total,
+)
 from jaxpg.models._tables import normalised_rows
 
 RARE = 0.01
@@ -96,8 +104,9 @@ def _average(problem: Problem, elimination: Elimination, recurrent: Array) -> So
     class_gains = rough_gain - rough_gain[jnp.argmax(occupancy)] + correction
     _, gain_gaps = differences(elimination, jnp.zeros_like(gain), class_gains)
     several = reference.sum() > 1
-    # A step between states with the same destinations adds no error at all.
-    crossings = -_step_changes(problem, gain_gaps != 0)
+    # A difference of gains has rounding only from the chance that two paths end in two classes.
+    apart = matmul(matmul(destinations, off_diagonal(jnp.ones_like(counts))), destinations.T)
+    crossings = -_step_changes(problem, jnp.where(gain_gaps != 0, apart, 0))
     gain_size = jnp.where(recurrent, problem.average(abs(payoffs)) + abs(gain), 0).max()
     return solved._replace(
         reference=reference,

@@ -2,6 +2,7 @@
 
 Results by state have a time axis. V is rate + relative, with one rate for each time. As under the
 other criteria, the numbers are computed in chunks and their derivatives are attached afterwards.
+Long horizons are computed in float64, whatever the dtype of their results.
 """
 
 from collections.abc import Callable
@@ -16,10 +17,10 @@ from jaxtyping import Array
 
 from jaxpg.evaluation._problem import Backup, Problem, Solved, Table, prepare
 from jaxpg.evaluation._residual import ratio
+from jaxpg.evaluation._widened import widened
 from jaxpg.linalg._batching import in_chunks
 from jaxpg.linalg._derivatives import anchored, hold
 from jaxpg.linalg._grounded import Vector
-from jaxpg.linalg._precision import in_float64
 from jaxpg.linalg._products import common_part, left_times, matmul, mixture, times, total
 from jaxpg.models._tables import condition, normalised_rows
 
@@ -42,15 +43,9 @@ def working_dtype(given: Problem, steps: int) -> Any:
 
 def without_drift(function: Callable[[Problem, int], Result], given: Problem, steps: int) -> Result:
     """`function(given, steps)`, in float64 if that many steps would drift in float32."""
-    if working_dtype(given, steps) == given.rewards.dtype:
+    if steps <= FLOAT32_STEPS:
         return function(given, steps)
-
-    def run(given: Problem) -> Result:
-        # Of γ and 1 − γ, the smaller lost less in rounding.
-        gamma = jnp.where(given.gamma > 0.5, 1 - given.complement, given.gamma)
-        return function(given._replace(gamma=gamma), steps)
-
-    return in_float64(run, given)
+    return widened(lambda given: function(given, steps), given)
 
 
 def _with_derivatives(given: Problem, steps: int) -> tuple[Problem, Solved]:

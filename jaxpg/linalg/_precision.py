@@ -5,14 +5,17 @@ So the call is a primitive, whose rules each turn 64-bit mode on again.
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array
+
+from jaxpg.linalg._sparse import SparseRows
 
 Result = TypeVar("Result")
 
@@ -26,7 +29,13 @@ def in_float64(function: Callable[..., Result], *arguments: Any) -> Result:
 
 
 def _cast(tree: Any, dtype: Any) -> Any:
-    return jax.tree.map(lambda x: x.astype(dtype) if x.dtype.kind == "f" else x, tree)
+    def is_sparse(node: Any) -> bool:
+        return isinstance(node, SparseRows)
+
+    def cast(x: Any) -> Any:
+        return x.astype(dtype) if is_sparse(x) or x.dtype.kind == "f" else x
+
+    return jax.tree.map(cast, tree, is_leaf=is_sparse)
 
 
 def _call(function: Callable[..., Result], *arguments: Any) -> Result:
@@ -42,8 +51,14 @@ def _run(*arguments: Array, jaxpr: ClosedJaxpr) -> list[Array]:
 
 
 def _lower(context: Any, *arguments: Any, jaxpr: ClosedJaxpr) -> Any:
-    # An export for several platforms passes their index to every function, in the outer mode.
-    with nullcontext() if context.dim_var_values else jax.enable_x64(True):
+    if context.dim_var_values:
+        # An export for several platforms passes their index to every function, as the mode's
+        # integer. So functions that were lowered outside this call cannot be reused in it.
+        int64 = ir.RankedTensorType.get((), ir.IntegerType.get_signless(64))
+        module = context.module_context.replace(lowering_cache={}, cached_primitive_lowerings={})
+        indices = [stablehlo.convert(int64, x) for x in context.dim_var_values]
+        context = context.replace(module_context=module, dim_var_values=indices)
+    with jax.enable_x64(True):
         return mlir.lower_fun(_run)(context, *arguments, jaxpr=jaxpr)
 
 
