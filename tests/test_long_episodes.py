@@ -182,3 +182,33 @@ def test_large_values_elsewhere_hide_no_better_action(criterion):
     for mdp, policy in zip(mdps, best.policy, strict=True):
         optimum = totals(mdp, POLICIES[POLICIES.all(1)], gamma).max(0)
         assert_allclose(totals(mdp, policy[:LIVE].argmax(1), gamma), optimum, rtol=1e-4)
+
+
+@pytest.mark.slow
+def test_average_regret_counts_the_gain_given_up_in_a_slow_leak():
+    """After some million steps, the chain stays in the first state, which pays 5, or the last."""
+    transitions = np.array(episodic("uneven", 1e6, 0).transitions, float)
+    transitions[..., 0] *= 1e-5
+    transitions[0] = np.eye(STATES)[0]
+    transitions /= transitions.sum(-1, keepdims=True)
+    mdp = jaxpg.MDP(transitions, 5.0 * np.eye(STATES)[0], 1)
+    rows, states = np.float64(mdp.transitions), np.arange(1, LIVE)
+    chains = (rows / rows.sum(-1, keepdims=True))[states, POLICIES[:, 1:]]
+    gains = 5 * np.linalg.solve(np.eye(LIVE - 1) - chains[..., states], chains[..., :1])[:, 0, 0]
+    shares = jaxpg.regret(mdp, [0] * STATES, jaxpg.Average())
+    assert_allclose(shares.sum(), gains.max() - gains[0], rtol=1e-4)
+
+
+@pytest.mark.slow
+def test_the_iterative_solver_is_right_or_refuses(monkeypatch):
+    monkeypatch.setattr("jaxpg.models._model.DENSE_STATES", 0)
+    actions, everywhere = np.array([1, 2, 1, 1, 2, 2, 0]), np.indices((STATES, ACTIONS, STATES))[2]
+    for mdp in MDPS[:24]:
+        sparse = jaxpg.SparseMDP(everywhere, mdp.transitions, mdp.rewards, 0, terminal=[LIVE])
+        result = jaxpg.evaluate(sparse, actions, jaxpg.Total())
+        best, optimum = jaxpg.solve(sparse, jaxpg.Total()), totals(mdp, POLICIES).max(0)
+        assert best.ok or optimum.max() > 1e7
+        if best.ok:
+            assert_allclose(totals(mdp, np.argmax(best.policy[:LIVE], 1)), optimum, rtol=1e-4)
+        if result.ok:
+            assert_allclose(result.values[:LIVE], totals(mdp, actions[:LIVE]), rtol=1e-3)

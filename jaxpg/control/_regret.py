@@ -9,9 +9,12 @@ from jaxtyping import Array
 from jaxpg.control._solve import solve
 from jaxpg.evaluation._criteria import Average, Criterion, Total, time_steps
 from jaxpg.evaluation._evaluate import analyse, evaluate
+from jaxpg.evaluation._problem import Problem
+from jaxpg.evaluation._widened import widened
 from jaxpg.linalg._derivatives import poison
+from jaxpg.linalg._products import times
 from jaxpg.models._model import Model
-from jaxpg.models._tables import policy_table
+from jaxpg.models._tables import normalised_rows, policy_table
 
 
 def regret(mdp: Model, pi: Any, criterion: Criterion) -> Array:
@@ -46,8 +49,8 @@ def _regret(mdp: Model, table: Array, criterion: Criterion) -> Array:
         return evaluate(mdp.replace(rewards=jnp.zeros_like(mdp.rewards)), table, other).occupancy
 
     if best.gain is not None:
-        relative_gain = best.gain - best.gain[0]
-        gain_losses = relative_gain[:, None] - mdp.expectation(relative_gain)
+        # The rounding of a loss would be multiplied by the visits before a class is reached.
+        gain_losses = widened(_gain_losses, problem, best.gain)
         shares += _weighted(occupancy(Total()), problem.pi, gain_losses)
     if isinstance(criterion, Total):
         ending = jnp.where(jnp.isinf(result.occupancy), 0, occupancy(Average()))
@@ -58,6 +61,12 @@ def _regret(mdp: Model, table: Array, criterion: Criterion) -> Array:
         endless = jnp.where(worse & (problem.pi > 0), jnp.inf, 0)
         shares = jnp.where(unbounded[:, None], endless, shares)
     return jnp.where(problem.live, shares, 0) * poison(best.ok & result.ok, table.dtype)
+
+
+def _gain_losses(problem: Problem, gain: Array) -> Array:
+    """g − P g, which is exactly 0 if all states share one gain."""
+    relative, rows = gain - gain[0], normalised_rows(problem.transitions, problem.mask)[0]
+    return relative[:, None] - times(rows, relative)
 
 
 def _weighted(states: Array, pi: Array, losses: Array) -> Array:
