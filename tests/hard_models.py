@@ -40,6 +40,26 @@ def draw(family, states, seed, dtype, *, offset=0.0, saturation=None):
     return jaxpg.MDP(transitions.astype(dtype), rewards.astype(dtype), 0), logits.astype(dtype)
 
 
+def masked(family, seed, states=6, terminal=False, offset=0.0, saturation=0.0):
+    """A masked model and logits, in numbers that float32 holds exactly."""
+    rng, numbers = np.random.default_rng(seed), np.arange(states)
+    if family == "several classes":
+        # The first two states are transient, and the rest form two classes.
+        group = np.minimum(numbers // 2, 2)
+        support = (group == group[:, None]) | (group == 0)[:, None]
+        transitions = weights("dense", rng, states) * support[:, None]
+    else:
+        transitions = weights(family, rng, states)
+    transitions = np.float32(transitions / transitions.sum(-1, keepdims=True))
+    rewards, logits = np.float32(offset + rng.random((states, 3))), rng.normal(size=(states, 3))
+    mask = np.arange(3) != rng.integers(6, size=(states, 1))
+    best = np.where(mask, logits, -np.inf).argmax(1, keepdims=True) == np.arange(3)
+    ends = terminal & (numbers == states - 1)
+    start = np.float32(rng.dirichlet(np.ones(states)))
+    mdp = jaxpg.MDP(transitions, rewards * ~ends[:, None], start, mask, ends)
+    return mdp, np.float32(logits + saturation * (best | ~mask))
+
+
 ORDINARY = ("dense", "garnet", "cycle", "birth-death")
 # Name: families, criterion and options of `draw`.
 ROWS = {

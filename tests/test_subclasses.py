@@ -43,6 +43,13 @@ def test_the_base_criterion_is_abstract():
             base()
 
 
+def test_a_subclass_of_a_model_gives_the_same_program_and_the_base_is_abstract():
+    child = type("Child", (jaxpg.MDP,), {})(MDP.transitions, MDP.rewards, 0, terminal=[3])
+    assert program(child, jaxpg.Horizon(3)) == program(MDP, jaxpg.Horizon(3))
+    with pytest.raises(TypeError, match="abstract"):
+        jaxpg.Model()
+
+
 def test_criteria_can_be_copied():
     criterion = jaxpg.Horizon(3, 0.5, entropy=0.1)
     for twin in (copy.deepcopy(criterion), pickle.loads(pickle.dumps(criterion))):

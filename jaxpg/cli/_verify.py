@@ -132,7 +132,7 @@ def _failure(flags: Flags, criterion: Criterion, failure: Failure) -> dict[str, 
     elif error > tolerance:
         reason = f"the gradients differ by {error:.2g}, but rounding explains {tolerance:.2g}"
     else:
-        reason = f"the Bellman and flow equations have a residual of {residual:.2g}"
+        reason = f"the evaluation differs from the criterion's definition by {residual:.2g}"
     chosen: Flags = {"average": True}
     if not isinstance(criterion, Average):
         chosen = {"gamma": getattr(criterion, "gamma", 1), "horizon": flags["horizon"]}

@@ -20,11 +20,14 @@ from jaxpg.evaluation._criteria import Average, Criterion, Discounted, Total
 from jaxpg.evaluation._problem import Problem, Solved, Table, prepare
 from jaxpg.linalg import _deflated
 from jaxpg.linalg._batching import redo_where
-from jaxpg.linalg._derivatives import anchored, hold, variation
+from jaxpg.linalg._derivatives import anchored, hold, known, variation
 from jaxpg.linalg._grounded import Vector
 from jaxpg.linalg._products import mixture, one_largest, total
 from jaxpg.linalg._resolvent import Potential, Unknowns, cancellation_limit, resolvent, subtracted
 from jaxpg.models._tables import normalised_rows
+
+# A⁻¹, and its transpose as a map from a start to the occupancy and the transient visits.
+Solves = tuple[Callable[[Unknowns], Unknowns], Callable[[Vector], tuple[Vector, Any]]]
 
 
 class _Held(NamedTuple):
@@ -38,44 +41,35 @@ class _Held(NamedTuple):
 
 
 def with_derivatives(kind: type[Criterion], given: Problem, solved: Solved) -> Solved:
-    problem, mass, _ = prepare(given)
-    transitions = normalised_rows(problem.transitions, problem.mask)[0]
-    # The likeliest action takes up what the others gain, which is accurate however small they are.
-    pi = lax.stop_gradient(problem.pi)
-    likeliest = one_largest(pi, 1)
-    others = jnp.where(likeliest, 0, problem.pi)
-    pi = anchored(pi, others - likeliest * total(others, 1)[:, None])
-    problem = problem._replace(transitions=transitions, pi=pi)
+    names = ["objective", "values", "advantages", "occupancy", "mass"]
+    names += ["rate", "transient_visits", "gain_advantages"] * (kind is Average)
+    fields = {name: getattr(solved, name) for name in names}
+    fields["q_changes"] = 0 * solved.advantages
+    return solved._replace(**known(partial(_attached, kind), fields, given, solved))
 
-    surprise, start = problem.surprise(), _solution(kind, given, problem, solved)
-    solve, visit = linear_solves(kind, problem, solved)
-    x = _moved(solve, problem, solved, start, surprise)
-    advantages, gain_advantages = _advantages(problem, solved, x, surprise)
+
+def _attached(kind: type[Criterion], given: Problem, frozen: Solved) -> dict[str, Array]:
+    problem, mass, _ = prepare(given)
+    problem = problem._replace(transitions=normalised_rows(problem.transitions, problem.mask)[0])
+    solve, visit = (sparse_solves if problem.is_sparse else _dense_solves)(kind, problem, frozen)
+    surprise = problem.surprise()
+    x = _moved(solve, problem, frozen, _solution(kind, given, problem, frozen), surprise)
+    advantages, gain_advantages = _advantages(problem, frozen, x, surprise)
     occupancy, transient_visits = visit(problem.initial)
-    values = anchored(solved.values, x.relative.values if x.values is None else x.values)
-    # Taking the entropy bonus out of the advantages would cancel the digits of a small change.
+    values = x.relative.values if x.values is None else x.values
+    expressions = {"values": values, "occupancy": occupancy, "mass": mass}
+    expressions["advantages"] = problem.centred(advantages)
     q_values = _returns(problem, x, None)[0] + (problem.gamma * values)[:, None]
-    frozen, solved = (
-        solved,
-        solved._replace(
-            values=values,
-            q_values=q_values - x.gain.values[:, None] if x.gain else q_values,
-            occupancy=anchored(solved.occupancy, occupancy),
-            mass=anchored(solved.mass, mass),
-            advantages=anchored(solved.advantages, problem.centred(advantages)),
-        ),
-    )
     if kind is Average:
-        solved = solved._replace(
-            rate=x.gain.values,
-            transient_visits=anchored(solved.transient_visits, transient_visits),
-            gain_advantages=anchored(solved.gain_advantages, problem.centred(gain_advantages)),
-        )
+        q_values -= x.gain.values[:, None]
+        expressions |= {"rate": x.gain.values, "transient_visits": transient_visits}
+        expressions["gain_advantages"] = problem.centred(gain_advantages)
+    fields = {name: anchored(getattr(frozen, name), x) for name, x in expressions.items()}
+
+    held = _Held(frozen._replace(**fields), x, problem.pi, problem.complement, surprise)
     unconditioned = problem._replace(pi=jnp.where(problem.live, given.pi, 0))
-    lagrangian = _lagrangian(
-        frozen, *hold(unconditioned, _Held(solved, x, pi, problem.complement, surprise))
-    )
-    return solved._replace(objective=anchored(solved.objective, lagrangian))
+    objective = anchored(frozen.objective, _lagrangian(frozen, *hold(unconditioned, held)))
+    return fields | {"objective": objective, "q_changes": variation(q_values)}
 
 
 def _solution(kind: type[Criterion], given: Problem, problem: Problem, solved: Solved) -> Unknowns:
@@ -96,6 +90,7 @@ def _solution(kind: type[Criterion], given: Problem, problem: Problem, solved: S
     return Unknowns(relative, gain if kind is Average else None, values)
 
 
+@jax.jit(static_argnums=0)
 def _careful_gaps(kind: type[Criterion], given: Problem) -> tuple[Array, Array | None]:
     solved = solve_carefully(kind, given)
     return solved.gaps, solved.gain_gaps
@@ -113,8 +108,8 @@ def _advantages(
     problem: Problem, solved: Solved, x: Unknowns, surprise: Table | None
 ) -> tuple[Table, Any]:
     """`_returns`, with the constants that make them average to zero at the present inputs."""
-    known = (solved.advantages, solved.gain_advantages)
-    return jax.tree.map(anchored, known, _returns(problem, x, surprise))
+    values = (solved.advantages, solved.gain_advantages)
+    return jax.tree.map(anchored, values, _returns(problem, x, surprise))
 
 
 def _moved(
@@ -176,18 +171,24 @@ def _objective(start: Vector, x: Unknowns) -> Array:
     return total(fixed * (worth.values if x.values is None else x.values) + variation(start) * gaps)
 
 
-def linear_solves(
-    kind: type[Criterion], problem: Problem, solved: Solved
-) -> tuple[Callable[[Unknowns], Unknowns], Callable[[Vector], tuple[Vector, Any]]]:
-    """A⁻¹, and its transpose as a map from a start to the occupancy and the transient visits."""
-    ended = solved.recurrent if kind is Total else jnp.zeros_like(problem.terminal)
-    moves = mixture(problem.gamma * ~ended[:, None] * problem.pi, problem.transitions)
-    if problem.is_sparse:
-        return _by_iteration(kind, problem, solved, moves, ended)
-    reference = ended if kind is Total else one_largest(lax.stop_gradient(solved.occupancy))
-    if kind is Average:
-        reference = jnp.where(solved.reference.any(), solved.reference, reference)
-    solve = resolvent(moves, problem.complement, reference)
+def grounding(kind: type[Criterion], solved: Solved) -> Array:
+    """The states from which values are measured: one in each closed class, or the most visited."""
+    if kind is Total:
+        return solved.recurrent
+    likeliest = one_largest(lax.stop_gradient(solved.occupancy))
+    if kind is Discounted:
+        return likeliest
+    return jnp.where(solved.reference.any(), solved.reference, likeliest)
+
+
+def _moves(problem: Problem, solved: Solved) -> Any:
+    """γP_π, stopped where the episode has ended."""
+    kept = problem.gamma if solved.recurrent is None else ~solved.recurrent[:, None]
+    return mixture(kept * problem.pi, problem.transitions)
+
+
+def _dense_solves(kind: type[Criterion], problem: Problem, solved: Solved) -> Solves:
+    solve = resolvent(_moves(problem, solved), problem.complement, grounding(kind, solved))
 
     def visit(start: Vector) -> tuple[Vector, Any]:
         def objective(rewards: Vector, gain_errors: Vector) -> Array:
@@ -201,13 +202,12 @@ def linear_solves(
     return solve, visit
 
 
-def _by_iteration(
-    kind: type[Criterion], problem: Problem, solved: Solved, moves: Any, ended: Array
-) -> tuple[Callable[[Unknowns], Unknowns], Callable[[Vector], tuple[Vector, Any]]]:
+def sparse_solves(kind: type[Criterion], problem: Problem, solved: Solved) -> Solves:
+    ended = False if solved.recurrent is None else solved.recurrent
     deflation = solved.deflation
     if kind is Discounted:
         deflation = deflation._replace(lift=problem.gamma)  # it must follow γ
-    chain = _deflated.differentiable(moves, deflation)
+    chain = _deflated.differentiable(_moves(problem, solved), deflation)
 
     def solve(right: Unknowns) -> Unknowns:
         rewards = jnp.where(ended, 0, right.relative.values)
@@ -228,9 +228,9 @@ def _by_iteration(
         if kind is Total:
             return jnp.where(ended, 0, chain.visits(start)), None
         if kind is Discounted:
-            # A change in the start has no part in the slowest mode, which is 1 / (1 − γ) as large.
-            share = chain.share(lax.stop_gradient(start), problem.complement)
-            return share / problem.complement + chain.visits(variation(start)), None
+            # The slowest mode is 1 / (1 − γ) times the rest, so it gets a solve of its own.
+            slowest = chain.visits(problem.gamma * (jnp.arange(len(start)) == deflation.homes))
+            return chain.visits(start) + slowest / problem.complement, None
         counted = (solved.transient_visits > 0) | (solved.gain_advantages != 0).any(1)
         return chain.share(start, problem.complement), counted * chain.visits(start)
 

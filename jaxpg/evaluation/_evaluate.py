@@ -91,8 +91,8 @@ def _finite_part(criterion: Criterion, problem: Problem, solved: Solved) -> Eval
     values, ok = jnp.where(problem.terminal, 0, solved.values), solved.ok
     advantages = jnp.where(problem.terminal[:, None], 0, solved.advantages)
     q_values = values[..., None] + advantages - problem.bonus()
-    if solved.q_values is not None:
-        q_values = anchored(lax.stop_gradient(q_values), solved.q_values * problem.live)
+    if solved.q_changes is not None:
+        q_values = lax.stop_gradient(q_values) + solved.q_changes * problem.live
     spoil = poison(ok, values.dtype)
     forbidden = jnp.where(problem.mask, 0, -jnp.inf).astype(values.dtype)
     return Evaluation(
@@ -123,10 +123,12 @@ def _add_endless(problem: Problem, solved: Solved, finite: Evaluation) -> tuple[
     from_actions = jnp.where(problem.mask, expected(problem.transitions), 0)
     has_gradient = finite.ok & solved.smooth & (from_start == 0)
     spoilt = finite.objective * poison(has_gradient, endless.dtype)
+    # The finite part leaves out what closed classes pay, but an action that leaves one earns it.
+    skipped = jnp.where(solved.recurrent, problem.earned(), 0)
     evaluation = finite._replace(
         objective=anchored(lax.stop_gradient(finite.objective) + from_start, spoilt),
         values=finite.values + endless,
-        q_values=finite.q_values + from_actions,
+        q_values=finite.q_values + from_actions + lax.stop_gradient(skipped)[:, None],
         advantages=finite.advantages + jnp.where(problem.mask, from_actions - endless[:, None], 0),
         occupancy=finite.occupancy + solved.endless_visits,
         ok=finite.ok & ~jnp.isnan(from_start),

@@ -119,7 +119,8 @@ class Solved(NamedTuple):
     mass: Vector  # what the given policy put on allowed actions
     ok: Array
     noise: Any = None  # a generous estimate of the error in a state's advantages, in eps
-    q_values: Any = None  # only for its derivatives
+    # Zero, with Q's derivatives. Taking −τ log π out of the advantages' would cancel their digits.
+    q_changes: Any = None
     backup: Any = None  # a Backup
     # The careful solver's relative[i] − relative[j], and the same for the gain, with all digits.
     gaps: Any = None

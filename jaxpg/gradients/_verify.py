@@ -1,7 +1,7 @@
 """Checking a gradient against autodiff."""
 
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -11,8 +11,10 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxpg._display import readable
-from jaxpg.evaluation._criteria import Criterion
+from jaxpg.evaluation._criteria import Criterion, time_steps
 from jaxpg.evaluation._evaluate import Analysis
+from jaxpg.evaluation._horizon import working_dtype
+from jaxpg.gradients._certificate import Certificate, residual_limit
 from jaxpg.gradients._theorem import (
     GradientFunction,
     Params,
@@ -23,7 +25,9 @@ from jaxpg.gradients._theorem import (
     table_weights,
     theorem_weights,
 )
+from jaxpg.linalg._batching import in_chunks
 from jaxpg.linalg._derivatives import anchored
+from jaxpg.linalg._precision import in_float64
 from jaxpg.models._model import Model
 
 ROUNDING = 64  # how many times eps a correct gradient's terms may be off by
@@ -37,7 +41,7 @@ class Verification(NamedTuple):
         autodiff, candidate: the two gradients, like `params`.
         error: their largest difference, over the largest entry of `autodiff`.
         tolerance: the error that rounding can explain.
-        residual: how well V, Q and d satisfy the Bellman and flow equations.
+        residual: the worst relative mismatch between the evaluation and the criterion's definition.
         conclusive: false where rounding could hide an error of 1%.
         passed: whether the error is within the tolerance and the residual within rounding.
     """
@@ -61,8 +65,8 @@ def verify(
 ) -> Verification:
     """Compare autodiff through the objective with the theorem, or with your own `gradient`.
 
-    Autodiff and the theorem share one solve, so passing also needs that solve to satisfy the
-    Bellman and flow equations, which are checked against the model itself.
+    Autodiff goes through a second statement of the criterion, which shares none of the solvers'
+    work. Passing also needs `evaluate` and `autodiff_gradient` to agree with that statement.
 
     >>> mdp = random_mdp(jax.random.key(0), states=16, actions=4)
     >>> bool(verify(mdp, jax.nn.softmax, jnp.zeros((16, 4)), Discounted(0.99)).passed)
@@ -70,45 +74,69 @@ def verify(
     """
     table, pull_back = linearised(mdp, policy, params, criterion)
     own = gradient is policy_gradient
+    # The theorem's side goes through `linearised`, so this side must not.
+    output, chain_rule = jax.vjp(policy, params)
     # With few parameters, one probe could cancel by chance.
     count = 1 if sum(jnp.size(leaf) for leaf in jax.tree.leaves(params)) >= table.size else 4
-    by_autodiff, by_theorem, sizes, probes, residual = _both_sides(
-        mdp, table, criterion, own, count
+    by_autodiff, by_theorem, sizes, probes, residual, resolution = _both_sides(
+        mdp, output, table, criterion, own, count
     )
-    autodiff = pull_back(by_autodiff)
+    (autodiff,) = chain_rule(by_autodiff)
     candidate = pull_back(by_theorem) if own else gradient(mdp, policy, params, criterion)
     check_like(candidate, params)
     noise = [pull_back(probe) for probe in probes]
     if not own:
         noise.append(_own_rounding(pull_back, sizes))
-    verdict = _judge(autodiff, candidate, noise, residual, mdp.num_states)
+    verdict = _judge(autodiff, candidate, noise, residual, resolution, mdp.num_states)
     return Verification(autodiff, candidate, *verdict)
 
 
 @jax.jit(static_argnames=("own", "count"))
 def _both_sides(
-    mdp: Model, table: Array, criterion: Criterion, own: bool, count: int
+    mdp: Model, output: Array, table: Array, criterion: Criterion, own: bool, count: int
 ) -> tuple[Any, ...]:
     by_autodiff, analysis = differentiate(mdp, table, criterion)
-    # The theorem's d and Q are rebuilt from the model, so an error in the solver shows as a gap.
-    solved, backup = analysis.solved, analysis.solved.backup
-    rebuilt = solved._replace(
-        occupancy=anchored(lax.stop_gradient(backup.occupancy), solved.occupancy),
-        advantages=anchored(lax.stop_gradient(backup.advantages), solved.advantages),
+    by_theorem = table_weights(analysis, theorem_weights(analysis.solved), table)
+    problem, steps = analysis.problem, time_steps(criterion)
+    check = partial(_by_definition, own, count, float(jnp.finfo(table.dtype).eps))
+    if steps and working_dtype(problem, steps) != table.dtype:
+        check = partial(in_float64, check)
+    check = in_chunks(check, 2 * problem.transitions.nbytes + 8 * analysis.solved.advantages.nbytes)
+    analysis = analysis._replace(problem=problem._replace(transitions=None))
+    defined, *findings = check(
+        *lax.stop_gradient((mdp, output, table, criterion, analysis, by_autodiff))
     )
-    by_theorem = table_weights(analysis, theorem_weights(rebuilt), table)
+    return anchored(defined, by_autodiff).astype(output.dtype), by_theorem, *findings
+
+
+def _by_definition(
+    own: bool,
+    count: int,
+    eps: float,
+    mdp: Model,
+    output: Array,
+    table: Array,
+    criterion: Criterion,
+    analysis: Analysis,
+    by_autodiff: Array,
+) -> tuple[Any, ...]:
+    """The gradient in the table, the sizes of its terms, probes of its rounding, and the checks."""
+    # A concrete table has had its rows rescaled.
+    given = output.astype(table.dtype)
+    given *= table.sum(-1, keepdims=True) / given.sum(-1, keepdims=True)
+    certificate = Certificate(mdp, given, criterion, analysis, eps)
+    sizes = table_weights(analysis, _term_sizes(analysis, own=True), table)
+    # Where the solver kept digits that V cannot hold, the definition cannot rebuild them.
+    gradient = jnp.where(certificate.sizes <= 16 * sizes, certificate.gradient, by_autodiff)
+    sizes = jnp.maximum(
+        certificate.sizes, table_weights(analysis, _term_sizes(analysis, own), table)
+    )
     # The policy maps fixed random errors, of the size of the terms, to errors in the gradient.
-    sizes = table_weights(analysis, _term_sizes(analysis, own), table)
     steps = np.broadcast_to(np.linspace(-2, 2, mdp.num_actions), (count, *table.shape))
     probes = [
         sizes * z.astype(table.dtype) for z in np.random.default_rng(0).permuted(steps, axis=-1)
     ]
-    return (
-        by_autodiff,
-        by_theorem,
-        *lax.stop_gradient((sizes, probes)),
-        analysis.evaluation.residual,
-    )
+    return gradient, sizes, probes, *certificate.judge(by_autodiff)
 
 
 def _own_rounding(pull_back: Callable[[Array], Params], sizes: Array) -> Params:
@@ -134,7 +162,12 @@ def _term_sizes(analysis: Analysis, own: bool) -> Array:
 
 @jax.jit(static_argnames="states")
 def _judge(
-    autodiff: Params, candidate: Params, noise: list[Params], residual: Array, states: int
+    autodiff: Params,
+    candidate: Params,
+    noise: list[Params],
+    residual: Array,
+    resolution: Array,
+    states: int,
 ) -> tuple[Array, ...]:
     leaves = [residual, *jax.tree.leaves((autodiff, candidate))]
     eps = max(float(jnp.finfo(leaf.dtype).eps) for leaf in leaves if leaf.dtype.kind in "fV")
@@ -143,9 +176,16 @@ def _judge(
     difference = _largest_entry(jax.tree.map(jnp.subtract, autodiff, candidate))
     # A gradient that is zero but for rounding is measured against that rounding.
     scale = jnp.maximum(jnp.maximum(size, allowed), jnp.finfo(size.dtype).tiny)
-    sound = residual <= (ROUNDING + min(states, 4096)) * jnp.finfo(residual.dtype).eps
+    residual = _largest_entry(residual)
+    sound = residual <= residual_limit(states) * jnp.finfo(residual.dtype).eps
     passed = sound & (difference <= allowed)
-    return difference / scale, allowed / scale, residual, allowed < 0.005 * size, passed
+    return (
+        difference / scale,
+        allowed / scale,
+        residual,
+        (allowed < 0.005 * size) & (resolution < 0.01),
+        passed,
+    )
 
 
 def _largest_entry(tree: Any) -> Array:

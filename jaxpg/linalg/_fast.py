@@ -39,7 +39,7 @@ def solve_recurring(
     arguments = (chain, gamma, complement, rewards, start)
     if len(chain) < ITERATE_FROM:
         return _eliminate(*arguments)
-    estimate = _iterate(*arguments)
+    estimate = power_iteration(*arguments)
     return redo_where(~jnp.isfinite(estimate.noise), _eliminate, arguments, estimate, chain.nbytes)
 
 
@@ -81,7 +81,7 @@ def _noise(counts: Array, sizes: Vector) -> Array:
     return jnp.where(representable, scale * jnp.sqrt(squares), jnp.inf)
 
 
-def _iterate(
+def power_iteration(
     chain: Array, gamma: Array, complement: Array, rewards: Vector, start: Vector
 ) -> Estimate:
     """Power iteration on both equations, with the constant mode removed from the backward one."""

@@ -30,13 +30,14 @@ class Potential(NamedTuple):
     values: Vector
     gaps: Any = None
 
-    def measured_from(self, state: Array) -> Vector:
+    def measured_from(self, state: Array | int) -> Vector:
         return self.values - self.values[state] if self.gaps is None else self.gaps[:, state]
 
     def step_changes(self, transitions: Any) -> Float[Array, "S A"]:
         """P x − x."""
         if self.gaps is None:
-            return times(transitions, self.values) - self.values[:, None]
+            differences = self.measured_from(0)
+            return times(transitions, differences) - differences[:, None]
         return -jax.vmap(times)(transitions, self.gaps)
 
 

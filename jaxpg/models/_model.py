@@ -1,5 +1,6 @@
 """What dense and sparse models have in common."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self
 
@@ -33,7 +34,7 @@ class Edges(NamedTuple):
     reward: np.ndarray
 
 
-class Model(CheckedPytree):
+class Model(CheckedPytree, ABC):
     """The base of `MDP` and `SparseMDP`. Either is a pytree, to be mapped and differentiated."""
 
     _leaves: ClassVar[tuple[str, ...]] = (
@@ -92,13 +93,13 @@ class Model(CheckedPytree):
             raise ValueError("mdp is traced, but its edges have no fixed number; leave jit first.")
         return self._edges()
 
+    @abstractmethod
     def replace(self, **changes: Any) -> Self:
         """A checked copy with some of the constructor's arguments changed."""
-        raise NotImplementedError
 
+    @abstractmethod
     def to_dense(self) -> "MDP":
         """The same model with transitions `[S, A, S]`."""
-        raise NotImplementedError
 
     def to_sparse(self) -> "SparseMDP":
         """The same model without its zeros."""
@@ -110,9 +111,9 @@ class Model(CheckedPytree):
             *edges[:4], rewards, shape=(self.num_states, self.num_actions), **self._settings()
         )
 
+    @abstractmethod
     def _rows(self) -> Any:
         """The transitions, as the linear algebra takes them."""
-        raise NotImplementedError
 
     def _solver_rows(self) -> Any:
         """`_rows`, as an array if that is small enough, since the dense solvers promise more."""
@@ -120,8 +121,9 @@ class Model(CheckedPytree):
         small = states <= DENSE_STATES and self.rewards.size * states <= DENSE_ENTRIES
         return rows.to_dense() if small and isinstance(rows, SparseRows) else rows
 
+    @abstractmethod
     def _edges(self) -> Edges:
-        raise NotImplementedError
+        """`edges`, for one concrete model."""
 
     def _axes(self) -> tuple[Axis, Axis]:
         return axes_of(self.rewards.shape, vars(self))

@@ -2,11 +2,13 @@
 
 from typing import TYPE_CHECKING, Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array
 
-from jaxpg.linalg._products import overall, screened, total
+from jaxpg.linalg._products import one_largest, overall, screened, total
 from jaxpg.linalg._sparse import SparseRows
 from jaxpg.models._alignment import aligned_policy
 from jaxpg.models._checks import (
@@ -68,7 +70,21 @@ def condition(pi: Array, mask: Array, terminal: Array) -> tuple[Array, Array, Ar
     kept = jnp.where(mask, pi, 0)
     mass = total(kept, 1)
     valid = (abs(total(screened(pi), 1) - 1) <= row_tolerance(pi.shape[1])) & (mass > 0)
-    return kept / mass[:, None], mass, overall((~valid).astype(pi.dtype)) == 0
+    return _shares(kept, mass), mass, overall((~valid).astype(pi.dtype)) == 0
+
+
+@jax.custom_jvp
+def _shares(weights: Array, mass: Array) -> Array:
+    return weights / mass[:, None]
+
+
+@_shares.defjvp
+def _shares_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    """The likeliest action loses what the others gain, which is accurate however small they are."""
+    pi, (change, growth) = _shares(*primals), tangents
+    likeliest = one_largest(lax.stop_gradient(pi), 1)
+    others = jnp.where(likeliest, 0, (change - pi * growth[:, None]) / primals[1][:, None])
+    return pi, others - likeliest * total(others, 1)[:, None]
 
 
 def normalised_rows(transitions: Any, mask: Array) -> tuple[Any, Array]:
