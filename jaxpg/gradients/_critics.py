@@ -23,6 +23,7 @@ from jaxpg.gradients._regression import (
     stationarity,
 )
 from jaxpg.gradients._theorem import Params, Policy, linearised, table_weights
+from jaxpg.models._alignment import aligned
 from jaxpg.models._checks import as_numbers, check_count
 from jaxpg.models._model import Model
 
@@ -76,7 +77,7 @@ def critic_gradient(
     table, pull_back = linearised(mdp, policy, params, criterion)
     if isinstance(values, Critic):
         values = values.values
-    values = as_numbers("values", values)
+    values = as_numbers("values", aligned("values", values, *mdp._axes()))
     _check_shape("values", values.shape, mdp, criterion)
     return pull_back(_by_critic(mdp, table, criterion, values))
 

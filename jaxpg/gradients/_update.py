@@ -10,6 +10,7 @@ import numpy as np
 from jaxpg.evaluation._criteria import Criterion, time_steps
 from jaxpg.gradients._regression import Critic
 from jaxpg.gradients._theorem import Params, Policy
+from jaxpg.models._alignment import aligned
 from jaxpg.models._checks import as_numbers, check_count, is_traced, refuse
 from jaxpg.models._model import Model
 
@@ -67,7 +68,7 @@ def checked_update(
 
 
 def _timed(name: str, critic: Any, mdp: Model, criterion: Criterion) -> Any:
-    critic, steps = as_numbers(name, critic), time_steps(criterion)
+    critic, steps = as_numbers(name, aligned(name, critic, *mdp._axes())), time_steps(criterion)
     states, actions = mdp.rewards.shape
     if critic.ndim == 0:
         critic = critic * np.ones(states, critic.dtype)

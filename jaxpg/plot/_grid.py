@@ -55,13 +55,13 @@ def grid(
     drawings: list[tuple[Any, ...]] = []
     if values is not None:
         title, sign = worth(mdp, label)
-        drawings.append((_heat, sign * by_state("values", values, count), title, "viridis"))
+        drawings.append((_heat, sign * by_state("values", values, count, mdp), title, "viridis"))
     if policy is not None:
         steps = _moves(moves, mdp, rows, columns)
         names = (mdp and mdp.action_names) or range(len(steps))
         drawings.append((_arrows, decisions(policy, count, len(steps), mdp), steps, names))
     if occupancy is not None:
-        drawings.append((_heat, by_state("occupancy", occupancy, count), "occupancy", "Blues"))
+        drawings.append((_heat, by_state("occupancy", occupancy, count, mdp), "occupancy", "Blues"))
     if not drawings:
         raise ValueError("there is nothing to draw; give values, policy or occupancy.")
     longest = max(rows, columns)

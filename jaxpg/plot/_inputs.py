@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxpg.models._alignment import aligned, aligned_policy
 from jaxpg.models._checks import as_numbers, checked_distributions, is_traced, refuse
 from jaxpg.plot._figures import readable
 
@@ -53,8 +54,8 @@ def flattened(name: str, tree: Any, lead: tuple[int, ...]) -> np.ndarray:
     return np.concatenate([leaf.reshape(np.prod(lead, dtype=int), -1) for leaf in leaves], axis=1)
 
 
-def by_state(name: str, value: Any, count: int) -> np.ndarray:
-    numbers = floats(name, value)
+def by_state(name: str, value: Any, count: int, mdp: Any) -> np.ndarray:
+    numbers = floats(name, aligned(name, value, *mdp._axes()) if mdp else value)
     if numbers.shape != (count,):
         raise ValueError(
             f"{name} has shape {numbers.shape}; give one number for each of {count} states, "
@@ -79,7 +80,7 @@ def probabilities(name: str, table: np.ndarray, live: Any = True) -> np.ndarray:
 
 def decisions(policy: Any, count: int, actions: int | None, mdp: Any) -> np.ndarray:
     """A table `[S, A]` from probabilities or actions, as `mdp` would follow it if there is one."""
-    policy = concrete("policy", policy)
+    policy = concrete("policy", aligned_policy("policy", policy, *mdp._axes()) if mdp else policy)
     live = np.full(count, True) if mdp is None else ~np.asarray(mdp.terminal)
     if policy.shape == (count,) and np.issubdtype(policy.dtype, np.integer):
         width = actions or max(int(policy.max()) + 1, 1)

@@ -10,6 +10,7 @@ import numpy as np
 from jaxpg.control._optimize import Run
 from jaxpg.evaluation._criteria import Discounted
 from jaxpg.evaluation._evaluate import evaluate
+from jaxpg.models._alignment import aligned_policy
 from jaxpg.models._tables import check_single
 from jaxpg.plot._figures import LITERAL, legend, panels, readable, with_faults
 from jaxpg.plot._inputs import concrete, label_of, labelled, name_of, probabilities, worth
@@ -83,7 +84,7 @@ def _policies(name: str, path: Any, mdp: Model) -> np.ndarray:
         if path.records is None:
             raise ValueError(f"{name} recorded no policies; give optimize record=policy.")
         path = path.records
-    tables = concrete(name, path)
+    tables = concrete(name, aligned_policy(name, path, *mdp._axes()))
     if tables.ndim not in (3, 4) or tables.shape[-2:] != mdp.rewards.shape or not tables.size:
         raise ValueError(
             f"{name} has shape {tables.shape}; give policies of shape "

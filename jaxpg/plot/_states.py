@@ -62,12 +62,14 @@ def states(
     drawings = []
     if values is not None:
         title, sign = worth(mdp, label)
-        drawings.append(partial(series, _series("values", values, count, sign), title))
+        drawings.append(partial(series, _series("values", values, count, mdp, sign), title))
     if policy is not None:
         table = decisions(policy, count, None if mdp is None else mdp.num_actions, mdp)
         drawings.append(partial(choices, table, None if mdp is None else mdp.action_names))
     if occupancy is not None:
-        drawings.append(partial(series, _series("occupancy", occupancy, count, 1), "occupancy"))
+        drawings.append(
+            partial(series, _series("occupancy", occupancy, count, mdp, 1), "occupancy")
+        )
     margin = 0.09 * max(len(readable(name)) for name in names) if few and names is not None else 0
     size = (3 + margin / len(drawings), 1.6 + 0.25 * count) if few else (7, 2.4)
     figure, made = panels(axes, len(drawings), size, stacked=not few)
@@ -99,9 +101,9 @@ def _count(mdp: Model | None, **given: Any) -> int:
     return len(first) if name == "policy" else first.shape[-1]
 
 
-def _series(name: str, given: Any, count: int, sign: int) -> list[tuple[str, np.ndarray]]:
+def _series(name: str, given: Any, count: int, mdp: Any, sign: int) -> list[tuple[str, np.ndarray]]:
     return [
-        (label_of(key), sign * by_state(name_of(name, key), numbers, count))
+        (label_of(key), sign * by_state(name_of(name, key), numbers, count, mdp))
         for key, numbers in labelled(name, given).items()
     ]
 
