@@ -14,6 +14,8 @@ from scipy import sparse
 
 import jaxpg
 from jaxpg import MDP, SparseMDP
+from jaxpg.gradients._update import checked_update
+from jaxpg.plot._inputs import by_state, decisions
 
 RNG = np.random.default_rng(0)
 P, R, PI = RNG.dirichlet(np.ones(3), (3, 2)), RNG.normal(size=(3, 2)), RNG.dirichlet([1, 1], 3)
@@ -93,6 +95,7 @@ def test_lists_of_frames():
 def test_a_series_that_lists_terminal_states_is_a_list():
     assert_array_equal(MDP(P, R, terminal=pd.Series([2], [40])).terminal, ENDS)
     assert_array_equal(MDP(P, R, terminal=shuffled(1 * ENDS), **NAMES).terminal, ENDS)
+    assert_array_equal(MDP(P, R, terminal=pd.Series({"high": 1}), **NAMES).terminal, ENDS)
 
 
 def test_policies_values_and_features():
@@ -104,6 +107,20 @@ def test_policies_values_and_features():
     assert_array_equal(MODEL.expectation(shuffled(START)), MODEL.expectation(START))
     by_number = pd.Series([0, 1, 1], [2, 0, 1])
     assert jaxpg.policies.aliased(by_number, np.asarray)([[0.0], [1.0]]).tolist() == [[1], [1], [0]]
+
+
+def test_critics_and_baselines(monkeypatch):
+    problem = (MODEL, jax.nn.softmax, 0 * R, jaxpg.Discounted(0.9))
+    assert_array_equal(checked_update(problem, shuffled(START), name="baseline").values, [START])
+    assert_array_equal(checked_update(problem, lambda *_: shuffled(R)).action_values, [R])
+    monkeypatch.setattr("jaxpg.gradients._critics.linearised", lambda *_: (PI, np.asarray))
+    monkeypatch.setattr("jaxpg.gradients._critics._by_critic", lambda *given: given[-1])
+    assert_array_equal(jaxpg.critic_gradient(*problem, shuffled(R)), R)
+
+
+def test_what_is_plotted():
+    assert_array_equal(by_state("values", shuffled(START), 3, MODEL), START)
+    assert_allclose(decisions(shuffled(PI), 3, 2, MODEL), PI)
 
 
 FROM_ONE = MDP(P, R, state_names=[2, 0, 1], action_names=[1, 2])
@@ -121,6 +138,7 @@ MISMATCHES = {
     "initial has the label '3'": lambda: MDP(P, R, pd.Series(START, [1, 2, 3])),
     "places or the names of states": lambda: FROM_ONE.replace(initial=pd.Series(START)),
     "places or the names of actions": lambda: FROM_ONE.chain(pd.Series([1] * 3, list("012"))),
+    r"from_mdptoolbox\(\[transitions\]": lambda: MDP(pd.DataFrame(P[:, 0]), R[:, 0]),
     "make it the index": lambda: jaxpg.stationary_distribution(pd.read_csv(io.StringIO(SHUFFLED))),
     "chain has the label 'c'": lambda: jaxpg.stationary_distribution(
         pd.DataFrame(np.eye(2), list("ab"), list("ac"))

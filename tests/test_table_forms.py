@@ -331,7 +331,21 @@ def test_labels_count_and_their_order_does_not(write):
     start = pd.Series({"storm": 0.75, "dry": 0.25, "drizzle": 0})
     mdp = load(write(MATRIX), initial=start, terminal=start == 0)
     assert mdp.initial.tolist() == [0.25, 0, 0.75] and mdp.terminal.tolist() == [0, 1, 0]
-    with pytest.raises(ValueError, match="initial: there is no state 'hail'"):
+    with pytest.raises(ValueError, match="initial has the label 'hail', which names no state"):
         load(write(MATRIX), initial=start.rename({"dry": "hail"}))
     for text in start.to_csv(), start.rename("probability").to_csv(index_label="weather"):
         assert read_distribution(write(text), states_of(mdp)).tolist() == [0.25, 0, 0.75]
+
+
+@pytest.mark.parametrize("kind", [dict, pd.Series, lambda x: pd.Series(x, dtype=object)])
+def test_terminal_flags_may_leave_states_out(write, kind):
+    for flags in ({"storm": 1}, {"dry": 0, "storm": 1}, {"storm": True}):
+        assert load(write(MATRIX), terminal=kind(flags)).terminal.tolist() == [0, 0, 1]
+    with pytest.raises(ValueError, match="terminal"):
+        load(write(MATRIX), terminal=kind({"storm": 10.0}))
+
+
+def test_default_labels_are_places_where_ids_count_from_one(write):
+    start = pd.Series([1.0, 0])
+    mdp = load(write("from,to\n1,2\n2,1\n"), initial=start, terminal=start == 0)
+    assert mdp.initial.tolist() == [1, 0] and mdp.terminal.tolist() == [0, 1]

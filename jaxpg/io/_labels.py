@@ -3,7 +3,7 @@
 import difflib
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from decimal import Decimal
 from functools import cached_property
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from jaxpg._display import spelt_out
+from jaxpg.models._alignment import Axis, aligned, flags_states
 from jaxpg.models._arguments import terminal_flags
 from jaxpg.models._model import Model
 from jaxpg.models._tables import check_single
@@ -145,10 +146,10 @@ def named_start(initial: Any, states: Labels) -> Any:
     """
     if callable(initial):
         return initial(states)
-    if hasattr(initial, "keys"):
-        return _by_label(initial, states, "initial")
+    if isinstance(initial, Mapping):
+        return np.bincount(states.numbers(initial, "initial"), [*initial.values()], states.count)
     if initial is None or np.ndim(initial):
-        return initial
+        return aligned("initial", initial, Axis("state", states.count, states.given), partial=True)
     return int(states.numbers([initial], "initial")[0])
 
 
@@ -156,18 +157,15 @@ def named_ends(terminal: Any, states: Labels) -> np.ndarray:
     """One flag for each state, from states, or from flags in order or by state."""
     if callable(terminal):
         return np.isin(np.arange(states.count), terminal(states))
-    array = np.asarray([*terminal.values()] if isinstance(terminal, dict) else terminal)
+    if isinstance(terminal, Mapping):
+        if not {*terminal.values()} <= {0, 1}:
+            raise ValueError(
+                "terminal holds values other than True and False; list the states alone, and to "
+                "pay a reward in one, give it a row and pass terminal_rewards='paid'."
+            )
+        terminal = {state for state, flag in terminal.items() if flag}
+    array = np.asarray(terminal)
     flags = array.shape == (states.count,) and array.dtype.kind in "iuf" and set(array) <= {0, 1}
-    if hasattr(terminal, "keys") and (array.dtype == bool or flags):
-        return _by_label(terminal, states, "terminal") > 0
-    if terminal is None or array.dtype == bool or flags:
-        return terminal_flags(terminal, (), states.count)
+    if terminal is None or array.dtype == bool or flags or flags_states(terminal, states.count):
+        return terminal_flags(terminal, (), states.count, states.given)
     return np.isin(np.arange(states.count), states.numbers(terminal, "terminal"))
-
-
-def _by_label(values: Any, states: Labels, argument: str) -> np.ndarray:
-    """A vector `[S]` from a dictionary or a Series. It is 0 for the states that are left out."""
-    if np.ndim(values) > 1:
-        raise ValueError(f"{argument} is a table; give one of its columns, indexed by state.")
-    weights = [value for _, value in values.items()]
-    return np.bincount(states.numbers(values.keys(), argument), weights, states.count)

@@ -107,6 +107,14 @@ def aligned_policy(name: str, pi: Any, states: Axis, actions: Axis) -> Any:
     return counted[:, None] == np.arange(1, actions.size + 1)
 
 
+def flags_states(value: Any, states: int) -> bool:
+    """Whether a Series flags its labels. If it lists states instead, its labels mean nothing."""
+    if not is_pandas(value) or value.ndim != 1:
+        return is_pandas(value)
+    is_by_state = len(value) == states or value.index.dtype.kind not in "iu"
+    return value.infer_objects().dtype.kind == "b" or (is_by_state and {*value} <= {0, 1})
+
+
 def chain_states(name: str, chain: Any) -> list[str] | None:
     """The names that a DataFrame `[S, S]` gives its states, in the order of its rows."""
     if not is_pandas(chain) or chain.ndim != 2:

@@ -9,7 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxpg.models._alignment import Axis, aligned, axes_of, is_pandas
+from jaxpg.models._alignment import Axis, aligned, axes_of, flags_states
 from jaxpg.models._checks import (
     as_numbers,
     checked_distributions,
@@ -123,19 +123,16 @@ def start_distribution(
 
 
 def terminal_flags(terminal: Any, lead: Shape, states: int, names: Any = None) -> Any:
-    # The labels of a Series that lists states, and is not one of flags, mean nothing.
-    if (
-        not is_pandas(terminal)
-        or np.asarray(terminal).dtype == bool
-        or _are_flags(terminal, states)
-    ):
+    if flags_states(terminal, states):
         terminal = aligned("terminal", terminal, Axis("state", states, names), partial=True)
     if isinstance(terminal, set | frozenset):
         terminal = np.array(sorted(terminal))
         _check_states("terminal", terminal, states)
         terminal = np.isin(np.arange(states), terminal)
     terminal = as_numbers("terminal", [] if terminal is None else terminal)
-    one_per_state = _are_flags(terminal, states)
+    one_per_state = terminal.shape[-1:] == (states,) and (
+        is_traced(terminal) or np.isin(terminal, (0, 1)).all()
+    )
     numbered = terminal.size == 0 or jnp.issubdtype(terminal.dtype, jnp.integer)
     listed = numbered and terminal.ndim == 1 and not is_traced(terminal)
     if listed and one_per_state and sorted(terminal) == list(range(states)):
@@ -148,10 +145,6 @@ def terminal_flags(terminal: Any, lead: Shape, states: int, names: Any = None) -
         terminal = (terminal.reshape(-1, 1) == np.arange(states)).any(0)
     terminal = _broadcast("terminal", terminal, lead, (states,), "state numbers, or Booleans")
     return _flags("terminal", terminal, _axes(lead, "state"))
-
-
-def _are_flags(array: Any, states: int) -> Any:
-    return array.shape[-1:] == (states,) and (is_traced(array) or np.isin(array, (0, 1)).all())
 
 
 def _reward_table(rewards: Any, shape: Shape, lead: Shape) -> Any:

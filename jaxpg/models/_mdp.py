@@ -131,7 +131,10 @@ def _check_layout(shape: tuple[int, ...], batched: bool) -> None:
     elif len(shape) == 4 and not batched:
         remedy = "for stacked models, use MDP.batch"
     elif len(shape) == 2 and not batched and shape[0] == shape[1] > 0:
-        remedy = "for a chain with one action, pass transitions[:, None, :]"
+        remedy = (
+            "for a chain with one action, pass transitions[:, None, :], or for a DataFrame, use "
+            "from_mdptoolbox([transitions], rewards)"
+        )
     else:
         remedy = "index it by state, action and next state, with at least one of each"
     raise ValueError(f"transitions has shape {shape}, but must be {wanted}; {remedy}.")
