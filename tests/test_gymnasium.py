@@ -140,6 +140,15 @@ def test_the_start_may_be_named_isd():
     assert np.asarray(mdp.initial) @ optimal_values(mdp, gamma=1) == -4
 
 
+def test_a_start_that_only_reset_knows_is_asked_for():
+    env = SimpleNamespace(P=[[[(1, 1, 1, False)]], [[(1, 0, 5, True)]]], reset=lambda: (0, {}))
+    with pytest.warns(UserWarning, match="uniform over all states.*initial"):
+        from_gymnasium(env)
+    mdp = from_gymnasium(env, initial=0)
+    assert mdp.initial.tolist() == [1, 0, 0] and mdp.terminal.tolist() == [0, 0, 1]
+    assert from_gymnasium("FrozenLake-v1", initial=14).initial[14] == 1
+
+
 @pytest.mark.parametrize("shift", [0, 1], ids=["keyed from 0", "keyed as the spaces"])
 def test_spaces_that_do_not_start_at_zero_give_names(shift):
     a, b, left = 5 * shift, 5 * shift + 1, -shift

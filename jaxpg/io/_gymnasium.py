@@ -1,12 +1,14 @@
 """Models from the transition tables of Gymnasium environments."""
 
 import operator
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxpg.io._assembly import assemble
+from jaxpg.io._labels import Labels, named_start
 from jaxpg.io._overrides import check_described
 from jaxpg.io._terminated import end_episodes
 from jaxpg.models._arguments import start_distribution
@@ -27,6 +29,7 @@ _OUTCOME = np.dtype(
 def from_gymnasium(
     env: Any,
     *,
+    initial: Any = None,
     sparse: bool | None = None,
     terminal_rewards: TerminalRewards = "ignored",
     **options: Any,
@@ -40,29 +43,41 @@ def from_gymnasium(
 
     Args:
         env: an environment, or the id of one.
+        initial: the start, as for `load`, in place of its `initial_state_distrib` or `isd`.
         sparse: whether to give a `SparseMDP`. By default, only a large table does.
         terminal_rewards: as for `MDP`. An environment never pays them, since its episode is over.
         options: with an id, the arguments of `gymnasium.make`.
+
+    Warns:
+        UserWarning: if only `reset` knows the start, which is then taken to be uniform.
 
     >>> from_gymnasium("FrozenLake-v1").terminal.nonzero()[0].tolist()
     [5, 7, 11, 12, 15]
     """
     if isinstance(env, str):
         with _make(env, options) as made:
-            return from_gymnasium(made, sparse=sparse, terminal_rewards=terminal_rewards)
+            return from_gymnasium(
+                made, initial=initial, sparse=sparse, terminal_rewards=terminal_rewards
+            )
     if options:
         raise ValueError(f"{', '.join(options)} can only go with an id; pass it to gymnasium.make.")
     source = _with_table(env)
     spaces = [getattr(source, f"{kind}_space", None) for kind in ("observation", "action")]
     edges, done, actions = _outcomes(source.P, *spaces)
-    states = len(source.P)
-    start = getattr(source, "initial_state_distrib", None)
-    start = getattr(source, "isd", None) if start is None else start
+    names = _names(spaces[0], states := len(source.P))
+    given = named_start(initial, Labels("state", names, states))
+    own = (getattr(source, name, None) for name in ("initial_state_distrib", "isd"))
+    start = next((x for x in (given, *own) if x is not None), None)
+    if start is None and hasattr(source, "reset"):
+        warnings.warn(
+            f"{type(source).__name__} has no initial_state_distrib or isd, so the start is uniform "
+            "over all states, whatever reset does; give it with initial.",
+            stacklevel=2,
+        )
     initial = start_distribution(start, (), states, np.dtype(np.float64))
     edges, terminal = end_episodes(edges, done, (initial > 0) & (start is not None))
     if terminal_rewards != "paid":
         edges = Edges(*(vector[~terminal[edges.state]] for vector in edges))
-    names = _names(spaces[0], states)
     return assemble(
         edges,
         (len(terminal), actions),
