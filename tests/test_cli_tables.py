@@ -427,6 +427,7 @@ def test_a_chain_that_ends_gives_its_expected_visits(on_sample):
     text = on_sample("evaluate matrix.csv --initial dry --terminal storm")
     visits = np.linalg.inv(np.eye(2) - [[0.7, 0.25], [0.4, 0.4]])[0]
     assert ["drizzle", f"{visits[1]:.6g}"] in words(text) and "expected visits" in text
+    assert "a set of states that is never left" in text
     assert "every policy is worth 0" in on_sample("solve matrix.csv --gamma 0.5")
 
 

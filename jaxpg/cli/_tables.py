@@ -122,8 +122,11 @@ def print_occupancy(mdp: Model, criterion: Criterion, pi: np.ndarray, result: An
     print(f"\nThere are no rewards. The occupancy is {meaning}.")
     actions = {"action": pi} if mdp.num_actions > 1 else {}
     print_states(mdp, {"occupancy": np.atleast_2d(result.occupancy).sum(0)}, actions)
-    if isinstance(criterion, Total) and np.sum(mdp.terminal) > 1:
-        print("\n--average gives the probability of ending in each terminal state.")
+    if isinstance(criterion, Total):
+        print(
+            "\nVisits stop counting in a terminal state, or in a set of states that is never left."
+            "\n--average gives the probability of ending up in each such state."
+        )
 
 
 def print_findings(flags: Flags, mdp: Model, best: Any) -> None:
