@@ -88,6 +88,31 @@ def test_r_puts_a_letter_before_headings_that_are_numbers(write):
     assert_allclose(chain(load(write(as_r_writes(table)))), WEATHER)
 
 
+def test_r_puts_points_in_headings(write):
+    text = '"","ok","out.of.work","X65."\n"ok",0,1,0\n"out of work",0,0,1\n"65+",1,0,0\n'
+    mdp = load(write(text))
+    assert mdp.state_names == ("ok", "out of work", "65+")
+    assert chain(mdp).argmax(1).tolist() == [1, 2, 0]
+    assert chain(load(write(",X1,X.1\n-1,1,0\n1,0,1\n"))).tolist() == [[0, 1], [1, 0]]
+
+
+def test_counts_beside_a_chain_are_no_state_and_no_reward(write):
+    for text in (
+        "from,a,b,N\na,3,1,4\nb,2,0,2\n",
+        "from,to,count,p\na,a,3,0.75\na,b,1,0.25\nb,a,2,1\n",
+        "from,to,proportion\na,a,0.75\na,b,0.25\nb,a,1\n",
+    ):
+        assert chain(load(write(text), normalize=True)).tolist() == [[0.75, 0.25], [1, 0]]
+    assert load(write(",y,n\ny,2,2\nn,3,3\n"), normalize=True).state_names == ("y", "n")
+
+
+def test_unused_flags_are_told_of(write):
+    path = write("s,a,to,p,r,stop\n0,0,1,1,1,False\n1,0,0,1,5,True\n")
+    with pytest.warns(UserWarning, match="column 'stop' is not used.*done='NAME'"):
+        load(path)
+    assert load(path, done="stop").terminal.tolist() == [0, 0, 1]
+
+
 @pytest.mark.parametrize("margins", [False, True])
 def test_a_crosstab_may_lack_a_row_and_a_column(write, margins):
     path = ["new", "worn", "worn", "fair", "worn", "fair", "fair", "scrap"]
@@ -307,6 +332,7 @@ REFUSED = [
     ("from,to\nnew,old\nold,#VALUE!\n", False, "line 3: column 'to' holds '#VALUE!'"),
     ("from,to\n0.1,0.30000000000000004\n0.3,0.1\n", False, "never left, and looks like .*'0.3'"),
     *[(WEATHER.T.to_csv(), x, "line 1: the columns sum to 1.*transpose") for x in (False, True)],
+    *[(WEATHER.assign(size=40).to_csv(), x, "sum to 1 without 'size'") for x in (False, True)],
     (MATRIX.replace("0.5", "0.4"), False, "line 4: the probabilities of state 'storm' sum to 0.9"),
     (MATRIX.replace("0.5", "#DIV/0!"), False, "line 4: column 'drizzle' holds '#DIV/0!'"),
     (MATRIX.replace("0.7", "n/a"), False, "line 2: column 'dry' holds 'n/a'"),

@@ -75,6 +75,7 @@ def read_table(
     sums = RowSums(sheet, columns, edges, states, actions, kept & ~listed[edges.state])
     counts, more = sums.check(normalize)
     more += same_spellings(actions) + (same_spellings(states) if counts is not None else [])
+    more += _unused_flags(sheet, columns) if done is None else []
     if terminal_rewards is None:
         _refuse_unpaid(sheet, edges, states, listed, kept, "cost" in columns)
     edges = _rescaled(edges, pairs, kept)
@@ -99,7 +100,7 @@ def read_table(
             sparse,
             initial=np.pad(start, (0, len(ends) - len(start))),
             terminal=ends,
-            terminal_rewards=terminal_rewards or "ignored",
+            terminal_rewards="ignored" if terminal_rewards is None else terminal_rewards,
             state_names=names,
             action_names=actions.given,
             costs="cost" in columns,
@@ -142,7 +143,9 @@ def _edges(
     if (probability := values.pop("probability", None)) is None:
         probability = np.ones(len(state))
     else:
-        most, remedy = (1e15, "") if normalize else (1, f". For counts or per cent, {NORMALIZE}")
+        most, remedy = (
+            (1e15, "") if normalize else (1, f". If rounded, counts or per cent, {NORMALIZE}")
+        )
         probability = probabilities(sheet, columns["probability"], probability, remedy, most)
     role, paid = values.popitem() if values else ("reward", np.zeros(len(state)))
     reward, never = (0 - paid, "inf") if role == "cost" else (paid, "-inf")
@@ -168,6 +171,17 @@ def _done(sheet: Sheet, columns: Columns) -> np.ndarray | None:
     if truncated is not None and sheet.find(HEADINGS["done"]) is None:
         done &= ~flags(sheet, truncated)[0]
     return done
+
+
+def _unused_flags(sheet: Sheet, columns: Columns) -> list[str]:
+    """A note on each column of True and False, which may be `done` under another heading."""
+    words, used = {"true", "false"}, {*columns.values(), sheet.find({"truncated"})}
+    return [
+        f"{sheet.title(i)} is not used; if it marks the steps that end an episode, choose it with "
+        "done='NAME' (--done NAME in a command)"
+        for i, cells in enumerate(sheet.columns)
+        if i not in used and loosely(str(cells[0])) in words and {*map(loosely, {*cells})} == words
+    ]
 
 
 def _ended(edges: Edges, done: np.ndarray | None, states: int) -> np.ndarray:

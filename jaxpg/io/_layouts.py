@@ -11,13 +11,15 @@ from jaxpg.io._matrices import melt, row_names
 
 Columns = dict[str, int]
 
+_SHARES = COUNTS | {"proportion"}
 # Headings that have their role only if no usual one does.
 _SECOND_CHOICES = {
     "state": {"obs", "observation"},
     "next_state": {"nextobs", "nextobservation", "obsnext", "s2"},
-    "probability": COUNTS,
+    "probability": _SHARES,
     "done": {"done", "dones", "isdone", "terminal", "terminals", "isterminal", "isfinal"}
-    | {"ended", "finished", "gameover", "episodedone", "episodeend", "endofepisode"},
+    | {"ended", "finished", "gameover", "episodedone", "episodeend", "endofepisode"}
+    | {"episodeover", "absorbing"},
 }
 # Headings that, in a log of steps, cannot be a role under another name.
 _LOGGED = re.compile(
@@ -104,7 +106,9 @@ def _refuse_doubts(sheet: Sheet, columns: Columns, chosen: dict[str, str], norma
     amounts = paid + [title for title in others if _PAYMENT.search(heading(title))]
     if len(amounts) > 1 and not chosen.keys() & {"reward", "cost"}:
         raise _several_payments(sheet, amounts)
-    if "probability" not in columns and (paid or normalize):  # or else a time may be the cost
+    if "probability" in columns:
+        others = [x for x in others if heading(x) not in _SHARES - {"weight"}]
+    elif paid or normalize:  # or else a time may be the cost
         others = [x for x in others if not _LOGGED.fullmatch(heading(x))]
     for role in ("state", "next_state", *("reward", "probability", "action") * bool(others)):
         if role not in columns and not (role == "reward" and paid):

@@ -5,7 +5,7 @@ from collections import Counter
 
 import numpy as np
 
-from jaxpg.io._columns import HEADINGS, REMARKS, ROUNDING, distinct, refuse_repeats
+from jaxpg.io._columns import COUNTS, HEADINGS, REMARKS, ROUNDING, distinct, refuse_repeats
 from jaxpg.io._delimited import Row, Sheet, heading
 from jaxpg.io._labels import listing, loosely, shown
 from jaxpg.io._numbers import numbers
@@ -52,7 +52,9 @@ def melt(sheet: Sheet, roles: dict[str, int], decimal: str | None) -> dict[str, 
     for column in paid:
         distinct(sheet, column)  # refuses an empty cell
         sheet.columns[column] = values.pop()
-    matrix, entries = _without_margins(sheet, state, np.stack(values, 1), entries)
+    sizes = {i for i in entries if keys[i] in COUNTS - own.keys()}
+    matrix, entries = _without_margins(sheet, state, np.stack(values, 1), entries, sizes)
+    _check_columns(sheet, matrix, entries, [keys[i] in own for i in entries])
     _check_rows(sheet, roles, matrix, [header[i] for i in others if keys[i] not in own])
     # A heading takes the spelling of its row, unless some rows differ in nothing else.
     spelling = own if len(own) == len(texts) else {}
@@ -71,22 +73,45 @@ def melt(sheet: Sheet, roles: dict[str, int], decimal: str | None) -> dict[str, 
 
 
 def _keys(header: Row, names: set[str]) -> Row:
-    """The headings as `loosely` leaves them, and without the X or V that R puts before a number."""
+    """The headings as `loosely` leaves them, or the names that R made into X1 or out.of.work."""
     keys = [*map(loosely, header)]
-    return [re.sub(r"^[xv](?=\d+$)", "", x) for x in keys] if names.isdisjoint(keys) else keys
+    by_r = {_as_in_r(name): name for name in sorted(names - {*keys})}
+    return [by_r.get(_as_in_r(x), x) if x[:1].isalpha() and x not in names else x for x in keys]
+
+
+def _as_in_r(key: str) -> str:
+    """What `make.names` keeps of a name. It also has V1 for 1, and X.1 for -1."""
+    return re.sub(r"(?<!^x)\.", "", re.sub(r"\W", ".", re.sub(r"^v(?=\d)|^(?=[\W\d])", "x", key)))
 
 
 def _without_margins(
-    sheet: Sheet, state: int, matrix: np.ndarray, entries: list[int]
+    sheet: Sheet, state: int, matrix: np.ndarray, entries: list[int], sizes: set[int]
 ) -> tuple[np.ndarray, list[int]]:
-    """A column named "Total" or "All" is a state unless it holds the totals. So is such a row."""
+    """A column named "Total" or "All" is a state unless it holds the totals. So is such a row.
+
+    The columns `sizes`, which have no row and are named like "n", may hold totals of counts.
+    """
     named = [i for i, x in enumerate(entries) if _MARGIN.fullmatch(heading(sheet.header[x]))]
-    totals = [i for i in named if np.allclose(2 * matrix[:, i], matrix.sum(1), rtol=ROUNDING)]
-    if totals == named:
+    counted = [i for i, x in enumerate(entries) if x in sizes and matrix[:, i].max(initial=0) > 1]
+    totals = [i for i in named + counted if np.allclose(2 * matrix[:, i], matrix.sum(1), ROUNDING)]
+    if {*named} <= {*totals}:
         kept = np.array([not _MARGIN.fullmatch(heading(x)) for x in sheet.columns[state]])
         sheet.keep(kept)
         matrix = matrix[kept]
     return np.delete(matrix, totals, 1), np.delete(entries, totals).tolist()
+
+
+def _check_columns(sheet: Sheet, matrix: np.ndarray, entries: list[int], have_rows: list) -> None:
+    """Rescaling would make a state of a column of sample sizes or utilities beside the matrix."""
+    square = matrix[:, have_rows]
+    for one in (1, 100) if (square % 1).any() else ():
+        if np.allclose(square.sum(1), one, 2e-3) and not np.allclose(matrix.sum(1), one, ROUNDING):
+            extra = [sheet.header[i] for i, x in zip(entries, have_rows, strict=True) if not x]
+            raise sheet.header_error(
+                f"the rows sum to {one} without {listing(extra)}, which no row is named for; "
+                "delete such columns, or choose one with reward='NAME' or cost='NAME' (--reward or "
+                "--cost NAME)."
+            )
 
 
 def _check_rows(sheet: Sheet, roles: dict[str, int], matrix: np.ndarray, others: Row) -> None:
