@@ -16,8 +16,7 @@ from jaxpg.io._numbers import numbers
 from jaxpg.io._paths import blaming
 from jaxpg.io._row_sums import NORMALIZE, RowSums
 from jaxpg.io._slips import check_spelling, same_spellings
-from jaxpg.io._terminal import absorbing_states
-from jaxpg.io._terminated import end_episodes
+from jaxpg.io._terminal import absorbing_states, end_episodes
 from jaxpg.models._arguments import start_distribution
 from jaxpg.models._model import Edges, Model, with_end_name
 from jaxpg.models._terminal_rewards import CHOOSE, unclear_rewards

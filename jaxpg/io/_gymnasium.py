@@ -10,7 +10,7 @@ import numpy as np
 from jaxpg.io._assembly import assemble
 from jaxpg.io._labels import Labels, named_start
 from jaxpg.io._overrides import check_described
-from jaxpg.io._terminated import end_episodes
+from jaxpg.io._terminal import end_episodes
 from jaxpg.models._arguments import start_distribution
 from jaxpg.models._model import Edges, Model, TerminalRewards, with_end_name
 

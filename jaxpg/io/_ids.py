@@ -39,22 +39,19 @@ def new_labels(sheet: Sheet, columns: list[int], kind: str) -> tuple[list[np.nda
             return _by_appearance(kind, keys, codes, texts)
         ids = [np.array([numbers[x] for x in own])[i] for i, own in zip(codes, texts, strict=True)]
     for own in ids:
-        if max(-int(own.min()), own.max()) > LARGEST_ID:
-            _refuse_large(sheet, kind, own)
+        _refuse_large(sheet, kind, own)
     return _in_order(kind, ids)
 
 
 def _in_order(kind: str, ids: list[np.ndarray]) -> tuple[list[np.ndarray], Labels]:
-    least, most = min(x.min() for x in ids), max(x.max() for x in ids)
-    if least < 0 or most > 4 * len(ids[0]):
-        order = np.unique(np.concatenate(ids))
-        places = [np.searchsorted(order, x) for x in ids]
-    else:  # without a sort
-        is_used = np.any([np.bincount(x, minlength=most + 1) for x in ids], 0)
-        if is_used.all():
-            return ids, Labels(kind, None, len(is_used))
-        order, places = np.flatnonzero(is_used), [(np.cumsum(is_used) - 1)[x] for x in ids]
-    return places, Labels(kind, [*map(str, order.tolist())], len(order))
+    import pandas as pd
+
+    least, count = min(x.min() for x in ids), int(max(x.max() for x in ids)) + 1
+    could_be_places = least == 0 and count <= len(ids) * len(ids[0])
+    if could_be_places and np.any([np.bincount(x, minlength=count) for x in ids], 0).all():
+        return ids, Labels(kind, None, count)
+    places, order = pd.factorize(np.concatenate(ids), sort=True)
+    return np.split(places, len(ids)), Labels(kind, [*map(str, order.tolist())], len(order))
 
 
 def _by_appearance(
@@ -63,12 +60,10 @@ def _by_appearance(
     """Texts with the same key are one, and the first is its name."""
     first: dict[str, tuple[int, str]] = {}
     places = [
-        np.array([first.setdefault(keys[x], (len(first), x))[0] for x in own]) for own in texts
+        np.array([first.setdefault(keys[x], (len(first), x))[0] for x in own])[rows]
+        for own, rows in zip(texts, codes, strict=True)
     ]
-    names = [name for _, name in first.values()]
-    return [own[rows] for own, rows in zip(places, codes, strict=True)], Labels(
-        kind, names, len(names)
-    )
+    return places, Labels(kind, [name for _, name in first.values()], len(first))
 
 
 def _are_numbered_in_parts(texts: list[str]) -> bool:
