@@ -105,3 +105,8 @@ def test_total(dtype):
         else:  # Rewards that cancel in a closed class: any change of policy pays for ever.
             assert np.isnan(report.candidate).all()
     assert kinds == {"0.0", "inf", "-inf", "nan"}
+
+
+def test_an_action_that_leaves_a_paying_loop_earns_its_own_reward():
+    mdp = jaxpg.MDP([[[1, 0], [0, 1]], [[0, 1], [0, 1]]], [[1, 5], [0, 0]], 1, terminal=[1])
+    assert jaxpg.evaluate(mdp, [0, 0], jaxpg.Total()).q_values[0].tolist() == [np.inf, 5]

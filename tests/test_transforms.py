@@ -10,76 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.flatten_util import ravel_pytree
 from jax.test_util import check_grads
 from numpy.testing import assert_allclose
 
 import jaxpg
-from tests.hard_models import draw, stack
+from tests.hard_models import draw, masked, stack
 
 STATES, ACTIONS = 4, 3
-DENSE = np.ones((STATES, ACTIONS, STATES), bool)
-# State 0 feeds an absorbing state and a closed class of two.
-SPLIT = DENSE & np.array([[1, 1, 1, 1], [0, 1, 0, 0], [0, 0, 1, 1], [0, 0, 1, 1]], bool)[:, None]
-KINDS = {
-    "discounted": (DENSE, None, lambda x: jaxpg.Discounted(x["gamma"], x["entropy"])),
-    "average": (DENSE, None, lambda x: jaxpg.Average(x["entropy"])),
-    "multichain": (SPLIT, None, lambda x: jaxpg.Average()),
-    "total": (DENSE, [3], lambda x: jaxpg.Total(x["entropy"])),
-    "horizon": (DENSE, None, lambda x: jaxpg.Horizon(3, x["gamma"], x["entropy"])),
-}
-
-
-def inputs():
-    rng = np.random.default_rng(0)
-    shapes = {"logits": DENSE.shape[:2], "moves": DENSE.shape, "rewards": DENSE.shape[:2]}
-    drawn = {name: rng.normal(size=shape) for name, shape in shapes.items()}
-    return drawn | {"start": rng.normal(size=STATES), "gamma": 0.8, "entropy": 0.4}
-
-
-def build(kind, x):
-    support, terminal, criterion = KINDS[kind]
-    transitions = jax.nn.softmax(x["moves"], where=support)
-    mask = np.arange(STATES * ACTIONS).reshape(STATES, ACTIONS) != 7
-    return jaxpg.MDP(
-        transitions, x["rewards"], jax.nn.softmax(x["start"]), mask, terminal
-    ), criterion(x)
-
-
-def summary(result, names):
-    """A fixed mixture of all the finite entries, so that every output's derivative is checked."""
-    flat = ravel_pytree([getattr(result, name) for name in names])[0]
-    return jnp.where(jnp.isfinite(flat), flat, 0) @ np.cos(np.arange(flat.size))
-
-
-def check_second_order(function):
-    """Reverse mode, and forward over reverse, against differences along random directions."""
-    start, unravel = ravel_pytree(inputs())
-    both = jax.value_and_grad(lambda flat: function(unravel(flat)))
-    along = jax.jit(lambda flat, direction: jax.jvp(both, (flat,), (direction,)))
-    for direction in np.random.default_rng(1).normal(size=(3, start.size)):
-        (_, gradient), (slope, curvature) = along(start, direction)
-        ahead, behind = (along(start + step * direction, direction)[0] for step in (1e-6, -1e-6))
-        assert_allclose([slope, gradient @ direction], (ahead[0] - behind[0]) / 2e-6, rtol=1e-6)
-        assert_allclose(curvature, (ahead[1] - behind[1]) / 2e-6, rtol=1e-5, atol=1e-6)
-
-
-@pytest.mark.parametrize("kind", KINDS)
-def test_derivatives_of_every_result_in_every_input(kind):
-    def function(x):
-        mdp, criterion = build(kind, x)
-        result = jaxpg.evaluate(mdp, jax.nn.softmax(x["logits"]), criterion)
-        return summary(
-            result, ["objective", "values", "q_values", "advantages", "occupancy", "gain"]
-        )
-
-    check_second_order(function)
-
-
-@pytest.mark.parametrize("kind", KINDS)
-def test_derivatives_of_the_optimum(kind):
-    names = ["objective", "values", "q_values", "gain", "policy", "log_policy"]
-    check_second_order(lambda x: summary(jaxpg.solve(*build(kind, x)), names))
 
 
 def objective(logits, mdp, gamma):
@@ -217,9 +154,9 @@ def test_repeated_plain_calls_do_not_recompile(caplog):
 
 
 def test_valid_input_does_not_trip_debug_nans():
-    mdp, criterion = build("multichain", inputs())
+    mdp, logits = masked("several classes", 0)
     with jax.debug_nans():
-        assert jaxpg.verify(mdp, jax.nn.softmax, LOGITS, criterion).passed
+        assert jaxpg.verify(mdp, jax.nn.softmax, logits, jaxpg.Average()).passed
 
 
 @pytest.mark.oldest

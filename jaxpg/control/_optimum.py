@@ -90,7 +90,7 @@ def _search(kind: type[Criterion], given_eps: float, given: Problem, first: Star
         if kind is Average:
             # Nor need rounding hide whether another action leads to better closed classes.
             unclear = abs(solved.gain_advantages) < _gain_doubt(solved)
-            ok &= ~(problem.live & (pi == 0) & unclear).any()
+            ok &= ~(problem.live & (pi < 1) & unclear).any()
     solved = solved._replace(objective=(problem.initial * worth).sum(), ok=ok)
     # γ and τ were rounded when they were given.
     return Optimum(solved, pi, progress.log_policy, progress.steps, gap + given_eps * sizes.max())

@@ -6,7 +6,7 @@ from jaxtyping import Array
 
 from jaxpg.evaluation._criteria import Average, Criterion, Total
 from jaxpg.evaluation._problem import Problem, Solved, Table, prepare
-from jaxpg.evaluation._residual import back_up
+from jaxpg.evaluation._residual import relative_residual
 from jaxpg.linalg._careful import (
     Elimination,
     differences,
@@ -59,7 +59,7 @@ def solve_carefully(kind: type[Criterion], given: Problem) -> Solved:
     finite = jnp.isfinite(solved.objective + solved.relative[:, None] + solved.advantages).all()
     solved = solved._replace(mass=mass, noise=solved.magnitude + inherited)
     return solved._replace(
-        backup=back_up(kind, problem, solved),
+        residual=relative_residual(kind, problem, solved),
         ok=valid & elimination.ok & finite,
     )
 
@@ -93,7 +93,9 @@ def _average(problem: Problem, elimination: Elimination, recurrent: Array) -> So
 
     rough_gain = long_run(problem.earned())
     payoffs = problem.payoffs(rough_gain[:, None], problem.surprise())
+    # The second term is the rounding of a transient state's mean over the classes.
     correction = long_run(problem.average(payoffs))
+    correction += total(destinations * (rough_gain - rough_gain[:, None]), 1)
     payoffs -= correction[:, None]
     at_reference = -long_run(times(counts, problem.average(payoffs)))
     occupancy = from_counts(counts, reference).share(problem.initial, problem.complement)

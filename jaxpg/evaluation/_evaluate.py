@@ -102,7 +102,7 @@ def _finite_part(criterion: Criterion, problem: Problem, solved: Solved) -> Eval
         advantages=advantages * spoil + forbidden,
         occupancy=solved.occupancy * spoil,
         gain=solved.rate * spoil if isinstance(criterion, Average) else None,
-        residual=solved.backup.residual * spoil,
+        residual=solved.residual * spoil,
         ok=ok,
     )
 

@@ -8,7 +8,7 @@ from jaxtyping import Array
 
 from jaxpg.evaluation._criteria import Average, Criterion, Discounted, Total
 from jaxpg.evaluation._problem import Problem, Solved, by_member, prepare
-from jaxpg.evaluation._residual import back_up
+from jaxpg.evaluation._residual import relative_residual
 from jaxpg.linalg._batching import Result, in_chunks
 from jaxpg.linalg._fast import Estimate, error_budget, solve_ending, solve_recurring
 from jaxpg.linalg._grounded import Vector
@@ -95,7 +95,7 @@ def solve_chunk(kind: type[Criterion], given: Problem) -> tuple[Solved, Array]:
             endless_visits=zeros,
             smooth=jnp.ones_like(valid),
         )
-    return solved._replace(backup=back_up(kind, problem, solved)), valid
+    return solved._replace(residual=relative_residual(kind, problem, solved)), valid
 
 
 def _solve_chain(

@@ -15,11 +15,11 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from jaxpg.evaluation._problem import Backup, Problem, Solved, Table, prepare
+from jaxpg.evaluation._problem import Problem, Solved, Table, prepare
 from jaxpg.evaluation._residual import ratio
 from jaxpg.evaluation._widened import widened
 from jaxpg.linalg._batching import in_chunks
-from jaxpg.linalg._derivatives import anchored, hold
+from jaxpg.linalg._derivatives import anchored, hold, variation
 from jaxpg.linalg._grounded import Vector
 from jaxpg.linalg._products import common_part, left_times, matmul, mixture, times, total
 from jaxpg.models._tables import condition, normalised_rows
@@ -52,15 +52,20 @@ def _with_derivatives(given: Problem, steps: int) -> tuple[Problem, Solved]:
     given = given._replace(pi=given.pi.reshape(-1, *given.rewards.shape))
     member_bytes = given.transitions.nbytes // 4 + steps * given.rewards.nbytes // 2
     solved, weights = in_chunks(partial(_solve, steps), member_bytes)(lax.stop_gradient(given))
-    moving, (problem, _, _) = _solve(steps, given)[0], _prepare(given)
+    (moving, moving_weights), problem = _solve(steps, given), _prepare(given)[0]
     fields = ("values", "rate", "relative", "advantages", "occupancy", "mass")
     attached = {name: anchored(getattr(solved, name), getattr(moving, name)) for name in fields}
-    solved = solved._replace(**attached)
+    solved = solved._replace(**attached, q_changes=variation(moving.q_changes))
 
-    level, surprise = solved.rate[:, 0], problem.surprise()
-    unknowns = (level, solved.relative, solved.occupancy, solved.mass, surprise)
+    held = (
+        solved,
+        anchored(weights, moving_weights),
+        problem.pi,
+        problem.gamma,
+        problem.surprise(),
+    )
     unconditioned = problem._replace(pi=jnp.where(problem.live, given.pi, 0))
-    objective = anchored(solved.objective, _lagrangian(weights, *hold(unconditioned, unknowns)))
+    objective = anchored(solved.objective, _lagrangian(weights, *hold(unconditioned, held)))
     timed = jnp.broadcast_to(problem.pi, solved.advantages.shape)
     return problem._replace(pi=timed), solved._replace(objective=objective)
 
@@ -113,6 +118,7 @@ def _solve(steps: int, given: Problem) -> tuple[Solved, Array]:
         occupancy=occupancy,
         magnitude=each(Problem.average, abs(returns)) + abs(_later(relative)).max(1, keepdims=True),
         mass=mass,
+        q_changes=problem.rewards + gamma * _later(level)[:, None, None] + onward,
         ok=valid & jnp.isfinite(objective + relative.sum()),
     )
 
@@ -128,7 +134,7 @@ def _solve(steps: int, given: Problem) -> tuple[Solved, Array]:
         ratio(abs(inflow - occupancy).sum(), occupancy.sum()),
     )
     weights = each(Problem.centred, _gathered(len(pi), occupancy, returns))
-    return solved._replace(backup=Backup(solved.advantages, inflow, residual)), weights
+    return solved._replace(residual=residual), weights
 
 
 def _products(problem: Problem) -> tuple[Callable[[Array, Vector], Vector], ...]:
@@ -151,15 +157,19 @@ def _inflow(problem: Problem, occupancy: Vector, pi: Table) -> Vector:
     return matmul((occupancy[:, None] * pi).ravel(), rows.reshape(-1, len(pi)))
 
 
-def _lagrangian(weights: Array, problem: Problem, unknowns: tuple[Any, ...]) -> Array:
+def _lagrangian(frozen_weights: Array, problem: Problem, held: tuple[Any, ...]) -> Array:
     """The objective plus the Bellman equations, weighted by the occupancy."""
-    level, relative, occupancy, mass, surprise = unknowns
-    drop = level - problem.gamma * _later(level)
+    solved, weights, pi, gamma, surprise = held
+    level, relative = solved.rate[:, 0], solved.relative
+    drop = level - gamma * _later(level)
     surplus = problem.payoffs(drop[:, None, None], surprise) - relative[..., None]
     surplus += problem.gamma * _expected_next(problem, relative)
-    moving = jnp.where(problem.live, _gathered(len(weights), occupancy, surplus), 0)
-    weights = anchored(weights, moving)
-    constraints = (problem.pi * weights / mass[..., None]).sum()
+    errors = jnp.where(problem.live, _gathered(len(weights), solved.occupancy, surplus), 0)
+    constraints = (problem.pi * weights / solved.mass[..., None]).sum()
+    constraints += (pi * anchored(frozen_weights, errors)).sum()
+    # The large constant in V meets Σₛ dₜ = γᵗ in closed form, not as a rounded sum.
+    discounts = jnp.cumprod(jnp.full_like(level, gamma).at[0].set(1))
+    constraints += (problem.gamma - gamma) * (discounts * _later(level)).sum()
     return level[0] + total(problem.initial * relative[0]) + constraints
 
 

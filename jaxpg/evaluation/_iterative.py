@@ -13,7 +13,7 @@ from jaxtyping import Array
 
 from jaxpg.evaluation._criteria import Average, Criterion, Discounted, Total
 from jaxpg.evaluation._problem import Problem, Solved, Table, prepare
-from jaxpg.evaluation._residual import back_up
+from jaxpg.evaluation._residual import relative_residual
 from jaxpg.linalg._banded import Chain, for_iteration
 from jaxpg.linalg._batching import redo_where
 from jaxpg.linalg._deflated import (
@@ -52,7 +52,7 @@ def solve_iteratively(kind: type[Criterion], given: Problem, hint: Hint | None =
     solved = method(problem, chain, guess)
     finite = jnp.isfinite(solved.objective + solved.advantages.sum())
     solved = solved._replace(mass=mass, ok=solved.ok & valid & stochastic & finite)
-    return solved._replace(backup=back_up(kind, problem, solved))
+    return solved._replace(residual=relative_residual(kind, problem, solved))
 
 
 def _discounted(problem: Problem, chain: SparseRows, guess: Vector | None) -> Solved:

@@ -94,14 +94,6 @@ class Problem(NamedTuple):
         return (table - self.average(table)[:, None]) * self.mask
 
 
-class Backup(NamedTuple):
-    """A solution's advantages and occupancy as the equations give them back, and the mismatch."""
-
-    advantages: Table
-    occupancy: Vector
-    residual: Array
-
-
 class Solved(NamedTuple):
     """The solution of relative + rate = r_π + γ P_π relative, and all that follows from it.
 
@@ -121,7 +113,7 @@ class Solved(NamedTuple):
     noise: Any = None  # a generous estimate of the error in a state's advantages, in eps
     # Zero, with Q's derivatives. Taking −τ log π out of the advantages' would cancel their digits.
     q_changes: Any = None
-    backup: Any = None  # a Backup
+    residual: Any = None
     # The careful solver's relative[i] − relative[j], and the same for the gain, with all digits.
     gaps: Any = None
     gain_gaps: Any = None

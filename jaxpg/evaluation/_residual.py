@@ -4,11 +4,11 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxpg.evaluation._criteria import Average, Criterion
-from jaxpg.evaluation._problem import Backup, Problem, Solved, by_member
+from jaxpg.evaluation._problem import Problem, Solved, by_member
 from jaxpg.linalg._products import largest, left_times, mixture, overall, times_and_sums
 
 
-def back_up(kind: type[Criterion], problem: Problem, solved: Solved) -> Backup:
+def relative_residual(kind: type[Criterion], problem: Problem, solved: Solved) -> Array:
     """Rows of the transitions must sum to 1 within rounding."""
     relative, occupancy = solved.relative, solved.occupancy
     onward, _ = by_member(times_and_sums, problem)(problem.transitions, relative)
@@ -30,14 +30,11 @@ def back_up(kind: type[Criterion], problem: Problem, solved: Solved) -> Backup:
     sizes = (
         abs(payoffs) + (solved.magnitude + abs(solved.rate) + spread + solved.noise / 2)[:, None]
     )
-    residual = jnp.maximum(
+    return jnp.maximum(
         largest(largest(ratio(mismatch, sizes), 1)),
         # Entry by entry, the flow residual would be upset by probabilities that underflow.
         ratio(overall(abs(inflow - occupancy)), overall(occupancy)),
     )
-    # Where the careful solver kept digits that V cannot hold, they cannot be rebuilt from V.
-    rebuilt = counted & (spread <= solved.magnitude)[:, None]
-    return Backup(jnp.where(rebuilt, problem.centred(surplus), solved.advantages), inflow, residual)
 
 
 def _inflow(problem: Problem, occupancy: Array) -> Array:
