@@ -1,6 +1,6 @@
 """An exact, differentiable solver for finite MDPs."""
 
-from jaxpg import estimators, examples, plot, policies, testing
+from jaxpg import _mappings, estimators, examples, plot, policies, testing
 from jaxpg._sharding import sharded_vmap
 from jaxpg.control._optimize import Run, optimize
 from jaxpg.control._projection import project_simplex
@@ -29,6 +29,8 @@ from jaxpg.models._sparse import SparseMDP
 from jaxpg.sampling._audit import Audit, audit, audit_samples
 from jaxpg.sampling._rollouts import Rollout, rollout
 from jaxpg.sampling._variance import reinforce_variance
+
+_mappings.watch()
 
 __all__ = [
     "MDP",
