@@ -45,7 +45,7 @@ class Certificate:
         self.x = self._values(solved.rate, solved.values if model.is_total else solved.relative)
         self.visits = jnp.where(jnp.isinf(occupancy), 0, occupancy)
         self.passes = solved.transient_visits if model.is_average else jnp.zeros_like(model.start)
-        self.ended = solved.recurrent if model.is_total else False
+        self.ended: Any = solved.recurrent if model.is_total else False
 
         def lagrangian(table: Array, x: Values) -> Array:
             return model.objective(x) + self._weighted(*self._equations(table, x))
@@ -128,7 +128,7 @@ class Certificate:
         inherited = (self.visits * noise).sum()
         yield _ratio(result.objective - model.objective(x), inherited + model.from_start(size))
         if model.is_average:
-            yield _ratio(result.gain - x.level, abs(x.level))
+            yield _ratio(jnp.asarray(result.gain) - x.level, abs(x.level))
             yield _ratio(gain_errors, self.gains)
             yield _ratio((self.visits * x.relative).sum(), inherited)  # the bias has mean zero
         if model.is_total:

@@ -9,7 +9,8 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxpg.evaluation._residual import ratio
-from jaxpg.gradients._regression import anywhere, probe
+from jaxpg.gradients._regression import probe
+from jaxpg.linalg._batching import anywhere
 from jaxpg.linalg._derivatives import anchored, poison
 from jaxpg.linalg._products import matmul
 

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.custom_batching import custom_vmap
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
@@ -15,6 +14,7 @@ from jaxpg._display import readable
 from jaxpg.evaluation._evaluate import Analysis
 from jaxpg.evaluation._residual import ratio
 from jaxpg.gradients._theorem import Params
+from jaxpg.linalg._batching import anywhere
 from jaxpg.models._model import Model
 
 
@@ -84,15 +84,6 @@ def reached(mdp: Model, analysis: Analysis, visits: Array, possible: Array) -> A
         return lax.scan(advance, seen[0], (seen, by_time))[1]
 
     return lax.cond(anywhere(~seen.all()), search, lambda: seen)
-
-
-@custom_vmap
-def anywhere(flag: Array) -> Array:
-    """Whether `flag` holds for any member of a batch, so that `lax.cond` runs one side only."""
-    return flag
-
-
-anywhere.def_vmap(lambda _size, _batched, flags: (anywhere(flags.any(0)), False))
 
 
 def probe(like: Array, seed: int = 0) -> Array:

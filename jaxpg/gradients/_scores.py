@@ -14,7 +14,8 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxpg.gradients._least_squares import least_rank, solve_by_products, solve_by_rows
-from jaxpg.gradients._regression import anywhere, centred, probe
+from jaxpg.gradients._regression import centred, probe
+from jaxpg.linalg._batching import anywhere
 from jaxpg.linalg._derivatives import poison
 
 Flat = Float[Array, " p"]

@@ -98,7 +98,7 @@ def _both_sides(
     by_autodiff, analysis = differentiate(mdp, table, criterion)
     by_theorem = table_weights(analysis, theorem_weights(analysis.solved), table)
     problem, steps = analysis.problem, time_steps(criterion)
-    check = partial(_by_definition, own, count, float(jnp.finfo(table.dtype).eps))
+    check: Any = partial(_by_definition, own, count, float(jnp.finfo(table.dtype).eps))
     if steps and working_dtype(problem, steps) != table.dtype:
         check = partial(in_float64, check)
     check = in_chunks(check, 2 * problem.transitions.nbytes + 8 * analysis.solved.advantages.nbytes)

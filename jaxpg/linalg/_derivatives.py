@@ -36,6 +36,7 @@ def known(function: Callable[..., Any], value: Any, *inputs: Any) -> Any:
 
 
 def _known_jvp(function: Callable[..., Any], primals: Any, tangents: Any) -> Any:
+    structure: Any
     leaves, structure = jax.tree.flatten(primals[1:])
     changes = enumerate(structure.flatten_up_to(tangents[1:]))
     moving = {i: x for i, x in changes if not isinstance(x, SymbolicZero)}
