@@ -17,10 +17,12 @@ BANDIT, ONCE = jaxpg.MDP(np.ones((1, 3, 1)), ARMS), jaxpg.Horizon(1)
 SETTING, KEY = (BANDIT, jax.nn.softmax, THETA, ONCE), jax.random.key(0)
 SGD, ADVERSARY = optax.sgd(0.5), optax.chain(contrib.normalize(), optax.sgd(0.01))
 SEARCH = optax.scale_by_backtracking_linesearch(10)
+RECENT = ("signum", "galore", "madgrad")  # the oldest supported optax lacks these
 
 
 def named(module, names, *arguments):
-    return {name: getattr(module, name)(*arguments) for name in names.split()}
+    found = (name for name in names.split() if name not in RECENT or hasattr(module, name))
+    return {name: getattr(module, name)(*arguments) for name in found}
 
 
 # These need only the gradient.

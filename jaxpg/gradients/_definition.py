@@ -66,8 +66,9 @@ class Definition:
 
     def rate(self, level: Array) -> Array:
         """The part of the reward that the level accounts for."""
-        later = self.later(level)
-        return level if self.is_average else level - later + self.complement * later
+        if not self.is_timed:
+            return level if self.is_average else self.complement * level
+        return level - self.later(level) + self.complement * self.later(level)
 
     def advantages(self, x: Values) -> Array:
         """R + γ P V − V, less g."""

@@ -9,11 +9,13 @@ so these are unknowns of their own, which each solve substitutes back directly.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float
 
 from jaxpg.linalg._batching import anywhere, in_chunks, redo_where
@@ -86,9 +88,17 @@ def resolvent(
         relative = jax.tree.map(lambda x, y: complement * x + y, x.relative, subtracted(drop))
         return Unknowns(relative, values=None if x.values is None else complement * x.values + drop)
 
-    return lambda right: lax.custom_linear_solve(
-        product, right, lambda _, b: _solve(factors, b), lambda _, b: _solve_transposed(factors, b)
-    )
+    def solve(right: Unknowns) -> Unknowns:
+        # As one vector, since jax 0.10 cannot transpose a solve whose right side is partly known.
+        flat, unravel = ravel_pytree(right)
+
+        def flattened(function: Callable[[Unknowns], Unknowns]) -> Callable[..., Array]:
+            return lambda *arguments: ravel_pytree(function(unravel(arguments[-1])))[0]
+
+        solves = (flattened(partial(method, factors)) for method in (_solve, _solve_transposed))
+        return unravel(lax.custom_linear_solve(flattened(product), flat, *solves))
+
+    return solve
 
 
 def _drop(moves: Array, x: Potential) -> Vector:
