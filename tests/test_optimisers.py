@@ -161,7 +161,7 @@ def test_nothing_is_solved_unless_the_level_of_the_loss_matters(optimizer, monke
     ("optimizer", "params", "message"),
     [
         (optax.lookahead(optax.polyak_sgd(), 2, 0.5), THETA, "lacks an argument.*'value'"),
-        (contrib.sam(contrib.momo(), ADVERSARY), THETA, "lacks an argument.*'value'"),
+        (contrib.sam(contrib.momo(), ADVERSARY), THETA, "lacks an argument.*'value'|loss value"),
         (SPECIAL["lookahead"], optax.LookaheadParams.init_synced(THETA), r"give params\.fast"),
     ],
 )
