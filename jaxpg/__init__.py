@@ -1,21 +1,22 @@
 """An exact, differentiable solver for finite MDPs."""
 
-from jaxpg import _mappings, estimators, examples, plot, policies, testing
-from jaxpg._sharding import sharded_vmap
+from jaxpg import estimators, examples, plot, policies, testing
+from jaxpg._status import Status
+from jaxpg._xla import mappings as _mappings
+from jaxpg._xla.sharding import sharded_vmap
+from jaxpg.bellman._criterion import Criterion
+from jaxpg.bellman._public import Evaluation, Solution
 from jaxpg.control._optimize import Run, optimize
 from jaxpg.control._projection import project_simplex
 from jaxpg.control._regret import regret
-from jaxpg.control._solve import Solution, solve
+from jaxpg.control._solve import solve
 from jaxpg.control._step import Step, optimize_step
-from jaxpg.evaluation._criteria import Average, Criterion, Discounted, Horizon, Total
+from jaxpg.criteria import Average, Discounted, Horizon, Total
+from jaxpg.critics._fitted import critic_gradient, fit_critic
+from jaxpg.critics._natural import compatible_critic, natural_gradient
+from jaxpg.critics._regression import Critic
 from jaxpg.evaluation._distributions import discounted_distribution, stationary_distribution
-from jaxpg.evaluation._evaluate import Evaluation, evaluate
-from jaxpg.gradients._critics import critic_gradient, fit_critic
-from jaxpg.gradients._expected import expected_gradient
-from jaxpg.gradients._natural import compatible_critic, natural_gradient
-from jaxpg.gradients._regression import Critic
-from jaxpg.gradients._theorem import autodiff_gradient, policy_gradient
-from jaxpg.gradients._verify import Verification, verify
+from jaxpg.evaluation._evaluate import evaluate
 from jaxpg.io._by_state import load_policy, state_numbers
 from jaxpg.io._environment import to_gymnasium
 from jaxpg.io._files import load, save
@@ -27,8 +28,11 @@ from jaxpg.models._model import Model
 from jaxpg.models._random import random_mdp, random_sparse_mdp
 from jaxpg.models._sparse import SparseMDP
 from jaxpg.sampling._audit import Audit, audit, audit_samples
+from jaxpg.sampling._expected import expected_gradient
 from jaxpg.sampling._rollouts import Rollout, rollout
 from jaxpg.sampling._variance import reinforce_variance
+from jaxpg.theorem._gradients import autodiff_gradient, policy_gradient
+from jaxpg.theorem._verify import Verification, verify
 
 _mappings.watch()
 
@@ -46,6 +50,7 @@ __all__ = [
     "Run",
     "Solution",
     "SparseMDP",
+    "Status",
     "Step",
     "Total",
     "Verification",

@@ -14,7 +14,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from jaxpg.linalg._products import matmul
+from jaxpg._xla.products import matmul
 from jaxpg.models._alignment import Axis, aligned, is_pandas
 from jaxpg.models._checks import as_numbers, check_count, float_dtype, is_traced, refuse
 

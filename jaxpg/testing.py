@@ -7,13 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxpg.evaluation._criteria import Criterion, Discounted
-from jaxpg.gradients._expected import expected_gradient
-from jaxpg.gradients._theorem import Params, Policy, policy_gradient
+from jaxpg.bellman._criterion import Criterion
+from jaxpg.criteria import Discounted
 from jaxpg.models._mdp import MDP
 from jaxpg.models._model import Model
 from jaxpg.sampling import _audit
+from jaxpg.sampling._expected import expected_gradient
 from jaxpg.sampling._mistakes import explanations
+from jaxpg.theorem._gradients import Params, Policy, policy_gradient
 
 __all__ = ["Case", "assert_unbiased", "discount_case", "off_by_one_case", "truncation_case"]
 

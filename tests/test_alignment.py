@@ -14,8 +14,8 @@ from scipy import sparse
 
 import jaxpg
 from jaxpg import MDP, SparseMDP
-from jaxpg.gradients._update import checked_update
 from jaxpg.plot._inputs import by_state, decisions
+from jaxpg.sampling._update import checked_update
 
 RNG = np.random.default_rng(0)
 P, R, PI = RNG.dirichlet(np.ones(3), (3, 2)), RNG.normal(size=(3, 2)), RNG.dirichlet([1, 1], 3)
@@ -113,8 +113,8 @@ def test_critics_and_baselines(monkeypatch):
     problem = (MODEL, jax.nn.softmax, 0 * R, jaxpg.Discounted(0.9))
     assert_array_equal(checked_update(problem, shuffled(START), name="baseline").values, [START])
     assert_array_equal(checked_update(problem, lambda *_: shuffled(R)).action_values, [R])
-    monkeypatch.setattr("jaxpg.gradients._critics.linearised", lambda *_: (PI, np.asarray))
-    monkeypatch.setattr("jaxpg.gradients._critics._by_critic", lambda *given: given[-1])
+    monkeypatch.setattr("jaxpg.critics._fitted.linearised", lambda *_: (PI, np.asarray))
+    monkeypatch.setattr("jaxpg.critics._fitted._by_critic", lambda *given: given[-1])
     assert_array_equal(jaxpg.critic_gradient(*problem, shuffled(R)), R)
 
 

@@ -5,12 +5,12 @@ import sys
 
 import pytest
 
-from jaxpg import _mappings
+from jaxpg._xla import mappings as _mappings
 
 LOOP = """
 import itertools, types
 import jax, jaxpg
-from jaxpg import _mappings
+from jaxpg._xla import mappings as _mappings
 
 def growth():
     jax.clear_caches()

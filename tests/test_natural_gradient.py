@@ -10,7 +10,7 @@ import pytest
 
 import jaxpg
 from jaxpg import policies
-from jaxpg.gradients import _natural, _scores
+from jaxpg.critics import _natural, _scores
 
 RNG = np.random.default_rng(0)
 FEATURES = RNG.normal(size=(5, 3, 4)) @ RNG.normal(size=(4, 6))  # of rank 4, so F is singular

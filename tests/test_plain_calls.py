@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose
 
 import jaxpg
 from jaxpg import _tracing, estimators
-from jaxpg._tracing import bounded_jit, traced
+from jaxpg._xla.tracing import bounded_jit, traced
 
 ARMS = np.array([[1.0, 0.6, 0.2]])
 BANDIT, ONCE = jaxpg.MDP(np.ones((1, 3, 1)), ARMS), jaxpg.Horizon(1)

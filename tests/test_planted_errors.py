@@ -24,35 +24,35 @@ SETTINGS = {
 }
 # Setting | function | text in its source | what to put there.
 ERRORS = """
-discounted | evaluation._criteria:_with_complement | return gamma, | return 0.98 * gamma,
-discounted | evaluation._criteria:_with_complement | anchored(complement, | anchored(1.02 * complement,
-horizon    | evaluation._criteria:Horizon._discount | return gamma, | return gamma**2,
-discounted | evaluation._criteria:Criterion.constants | complement, temperature, | complement, 1.05 * temperature,
-discounted | evaluation._problem:pose | transitions, rewards, initial, mdp | transitions, 1.02 * rewards, initial, mdp
-discounted | evaluation._problem:pose | rewards, initial, mdp | rewards, initial[::-1], mdp
-discounted | evaluation._problem:Problem.surprise | 0, -logs) | 0, logs)
-horizon    | evaluation._problem:Problem.centred | * self.mask | * self.mask * 2
+discounted | bellman._criterion:_with_complement | return gamma, | return 0.98 * gamma,
+discounted | bellman._criterion:_with_complement | anchored(complement, | anchored(1.02 * complement,
+horizon    | bellman._criterion:Horizon._discount | return gamma, | return gamma**2,
+discounted | bellman._criterion:Criterion.constants | complement, temperature, | complement, 1.05 * temperature,
+discounted | chains._problem:pose | transitions, rewards, initial, mdp | transitions, 1.02 * rewards, initial, mdp
+discounted | chains._problem:pose | rewards, initial, mdp | rewards, initial[::-1], mdp
+discounted | chains._problem:Problem.surprise | 0, -logs) | 0, logs)
+horizon    | chains._problem:Problem.centred | * self.mask | * self.mask * 2
 discounted | models._tables:condition | , mass, overall | , 1 + 0 * mass, overall
 discounted | models._tables:policy_table | return pi.astype(dtype) | return pi.astype(dtype)[::-1]
-discounted | linalg._inverse:visit_counts | (moves, exits) | (1.02 * moves, exits)
-average    | linalg._grounded:Grounded.share | return complement | return 0.01 + complement
-average    | evaluation._fast:solve_chunk | occupancy = share if | occupancy = 2 * share if
-average    | evaluation._fast:solve_chunk | relative -= overall(share * relative) | pass
-discounted | evaluation._fast:solve_chunk | objective=objective | objective=objective + 1
-discounted | evaluation._fast:solve_chunk | values=level + relative | values=relative
-total      | linalg._fast:solve_ending | left_times(start, counts) | times(counts, start)
-total      | evaluation._fast:_solve_chain | & unpaid & no_underflow | + (start == start.min())
-classes    | evaluation._careful:_average | .share(problem.initial, | .share(problem.initial[::-1],
-classes    | evaluation._careful:_average | transient_visits=jnp | transient_visits=0 * jnp
-classes    | evaluation._careful:_average | gain_advantages=jnp | gain_advantages=2 * jnp
-classes    | linalg._careful:differences | gaps - gaps.T | gaps.T - gaps
-horizon    | evaluation._horizon:_solve | gamma * advance | advance
-horizon    | evaluation._horizon:_solve | + middle + gamma * later[0] | + middle + later[0]
+discounted | chains._fundamental:visit_counts | (moves, exits) | (1.02 * moves, exits)
+average    | chains._grounded:Grounded.share | return complement | return 0.01 + complement
+average    | chains.solvers._gth:solve_chunk | occupancy = share if | occupancy = 2 * share if
+average    | chains.solvers._gth:solve_chunk | relative -= overall(share * relative) | pass
+discounted | chains.solvers._gth:solve_chunk | objective=objective | objective=objective + 1
+discounted | chains.solvers._gth:solve_chunk | values=level + relative | values=relative
+total      | chains.solvers._power_iteration:solve_ending | left_times(start, counts) | times(counts, start)
+total      | chains.solvers._gth:_solve_chain | & unpaid & no_underflow | + (start == start.min())
+classes    | chains.solvers._pivoted_gth:_average | .share(problem.initial, | .share(problem.initial[::-1],
+classes    | chains.solvers._pivoted_gth:_average | transient_visits=jnp | transient_visits=0 * jnp
+classes    | chains.solvers._pivoted_gth:_average | gain_advantages=jnp | gain_advantages=2 * jnp
+classes    | chains._pivoting:differences | gaps - gaps.T | gaps.T - gaps
+horizon    | criteria._horizon:_solve | gamma * advance | advance
+horizon    | criteria._horizon:_solve | + middle + gamma * later[0] | + middle + later[0]
 sparse     | models._sparse:SparseMDP._rows | self._probabilities, hubs | self._probabilities[..., ::-1], hubs
-discounted | evaluation._derivatives:_lagrangian | / solved.mass | * solved.mass
-classes    | gradients._theorem:theorem_weights | weights += | weights += 0 *
-discounted | gradients._theorem:table_weights | / analysis.solved.mass[..., None] | * 1
-discounted | gradients._theorem:linearised | pull_back(weights | pull_back(1.02 * weights
+discounted | bellman._implicit:_lagrangian | / solved.mass | * solved.mass
+classes    | theorem._gradients:theorem_weights | weights += | weights += 0 *
+discounted | theorem._gradients:table_weights | / analysis.result.mass[..., None] | * 1
+discounted | theorem._gradients:linearised | pull_back(weights | pull_back(1.02 * weights
 discounted | evaluation._evaluate:_finite_part | - problem.bonus() | + problem.bonus()
 discounted | evaluation._evaluate:_finite_part | advantages=advantages | advantages=-advantages
 average    | evaluation._evaluate:_finite_part | gain=solved.rate | gain=1.02 * solved.rate

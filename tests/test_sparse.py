@@ -11,11 +11,11 @@ from scipy import stats
 
 import jaxpg
 from jaxpg import Average, Discounted, Horizon, SparseMDP, Total, evaluate, solve
+from jaxpg.chains._deflated import Deflation, solve_forward
+from jaxpg.chains._problem import pose, prepare
 from jaxpg.control import _sweeps
-from jaxpg.evaluation._problem import pose, prepare
-from jaxpg.gradients._setting import Setting
-from jaxpg.gradients._update import Update
-from jaxpg.linalg._deflated import Deflation, solve_forward
+from jaxpg.sampling._setting import Setting
+from jaxpg.sampling._update import Update
 from tests import sparse_models as models
 from tests.sparse_models import ACTIONS, STATES, member
 

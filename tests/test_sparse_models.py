@@ -12,7 +12,7 @@ from scipy import sparse, stats
 
 import jaxpg
 from jaxpg import MDP, SparseMDP
-from jaxpg.linalg._graph import possible_steps
+from jaxpg.chains._graph import possible_steps
 from tests.sparse_models import with_hubs
 
 pytestmark = pytest.mark.oldest
@@ -190,3 +190,8 @@ def test_every_constructor_is_differentiable_without_jit():
         earned = lambda x, build=build: build(x).rewards.sum()  # noqa: E731
         difference = (earned(point + 1e-7 * direction) - earned(point - 1e-7 * direction)) / 2e-7
         assert_allclose((jax.grad(earned)(point) * direction).sum(), difference, rtol=1e-5)
+
+
+def test_a_model_that_jit_closes_over_takes_traced_rewards():
+    mdp = SparseMDP([[[0, 1]], [[1, 1]]], [[[0.5, 0.5]], [[1.0, 0.0]]], [1.0, 0.0])
+    assert jax.jit(lambda x: mdp.replace(rewards=x).rewards)(np.ones(2)).tolist() == [[1], [1]]

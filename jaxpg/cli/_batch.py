@@ -7,12 +7,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxpg.bellman._criterion import Criterion, time_steps
 from jaxpg.cli import _inputs as inputs
 from jaxpg.cli._devices import chosen_devices
 from jaxpg.cli._inputs import RandomModels
 from jaxpg.cli._options import Flags
 from jaxpg.cli._sweep import Batch
-from jaxpg.evaluation._criteria import Average, Criterion, Discounted, time_steps
+from jaxpg.criteria import Average, Discounted
 from jaxpg.models._model import Model
 
 CPU_CHUNK_BYTES = 1 << 26

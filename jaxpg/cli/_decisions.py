@@ -6,7 +6,8 @@ import jax
 import numpy as np
 
 import jaxpg
-from jaxpg.evaluation._criteria import Average, Criterion, Total
+from jaxpg.bellman._criterion import Criterion
+from jaxpg.criteria import Average, Total
 from jaxpg.models._model import Model
 
 

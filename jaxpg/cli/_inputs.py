@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxpg.bellman._criterion import Criterion, time_steps
 from jaxpg.cli._options import Flags
 from jaxpg.cli._sources import NPZ_FLAGS, STATE_FLAGS, TABLE_FLAGS, named_model, refuse_flags
-from jaxpg.evaluation._criteria import Average, Criterion, Discounted, Horizon, Total, time_steps
+from jaxpg.criteria import Average, Discounted, Horizon, Total
 from jaxpg.io._memory import check_fits
 from jaxpg.models._mdp import MDP
 from jaxpg.models._model import DENSE_ENTRIES, DENSE_STATES, Model
@@ -34,7 +35,7 @@ class RandomModels(NamedTuple):
         states, branching = self.num_states, self.branching or self.num_states
         draw = random_sparse_mdp if self.sparse else random_mdp
         mdp = draw(key, states, self.num_actions, branching=branching)
-        if isinstance(criterion, Total):
+        if criterion._episodic:
             return mdp.replace(terminal=np.arange(states) == states - 1, terminal_rewards="ignored")
         return mdp
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from jaxpg.chains._transitions import row_tolerance
 from jaxpg.io._by_state import read_distribution, read_states
 from jaxpg.io._delimited import SUFFIXES
 from jaxpg.io._labels import Labels, shown
 from jaxpg.io._numbers import parse_number
 from jaxpg.io._paths import blaming
-from jaxpg.models._checks import row_tolerance
 
 
 def whole_numbers(text: str) -> list[int] | None:

@@ -11,6 +11,7 @@ from typer import Option
 
 import jaxpg
 from jaxpg import policies
+from jaxpg.bellman._criterion import Criterion
 from jaxpg.cli import _export as export
 from jaxpg.cli import _output as report
 from jaxpg.cli import _pictures as pictures
@@ -19,9 +20,8 @@ from jaxpg.cli._decisions import compare, conditioned, find_optimum
 from jaxpg.cli._inputs import check_room, member_keys, one_problem
 from jaxpg.cli._named import whole_numbers
 from jaxpg.cli._options import Flags, GridShape, OutputFile, count
-from jaxpg.evaluation._criteria import Criterion
-from jaxpg.gradients._theorem import Params, Policy
 from jaxpg.models._model import Model
+from jaxpg.theorem._gradients import Params, Policy
 
 MOST_STAGES = 25
 CURVE_ROWS = 11

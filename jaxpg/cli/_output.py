@@ -11,9 +11,9 @@ import jax
 import numpy as np
 
 from jaxpg._display import shortened, spelt_out
+from jaxpg.bellman._criterion import Criterion
 from jaxpg.cli._inputs import RandomModels, is_solved_densely
 from jaxpg.cli._options import Flags
-from jaxpg.evaluation._criteria import Criterion
 from jaxpg.models._model import Model
 
 CHECK_FAILED = 1

@@ -4,10 +4,10 @@ from pathlib import Path
 
 import numpy as np
 
+from jaxpg.bellman._criterion import Criterion, time_steps
 from jaxpg.cli import _named as named
 from jaxpg.cli import _output as output
 from jaxpg.cli._options import Flags
-from jaxpg.evaluation._criteria import Criterion, time_steps
 from jaxpg.io._archive import Archive
 from jaxpg.io._by_state import read_policy, without_choice
 from jaxpg.io._labels import Labels, actions_of, listing, states_of

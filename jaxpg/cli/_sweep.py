@@ -11,14 +11,15 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
 from jaxpg import policies
-from jaxpg._sharding import sharded_vmap
+from jaxpg._xla.sharding import sharded_vmap
+from jaxpg.bellman._criterion import Criterion
 from jaxpg.cli._inputs import RandomModels, member_keys
 from jaxpg.cli._tally import Outcomes
-from jaxpg.evaluation._criteria import Criterion, Total
+from jaxpg.criteria import Total
 from jaxpg.evaluation._evaluate import evaluate
-from jaxpg.gradients._theorem import Params, Policy
-from jaxpg.gradients._verify import Verification, verify
 from jaxpg.models._model import Model
+from jaxpg.theorem._gradients import Params, Policy
+from jaxpg.theorem._verify import Verification, verify
 
 Family = Literal["softmax", "direct", "escort", "log-linear", "aliased", "mlp"]
 FEATURES = 8

@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from jaxpg.bellman._criterion import Criterion
 from jaxpg.cli import _output as output
 from jaxpg.cli._decisions import Comparison, Optimum
 from jaxpg.cli._inputs import pays_nothing
 from jaxpg.cli._options import Flags
-from jaxpg.evaluation._criteria import Average, Criterion, Total
+from jaxpg.criteria import Average, Total
 from jaxpg.io._labels import actions_of, states_of
 from jaxpg.models._model import Model
 

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
+from jaxpg.bellman._criterion import Criterion
 from jaxpg.cli import _inputs as inputs
 from jaxpg.cli import _output as output
 from jaxpg.cli._batch import chosen_batch, devices_for, settings
@@ -16,7 +17,7 @@ from jaxpg.cli._hosts import Hosts, joined
 from jaxpg.cli._options import Flags, count
 from jaxpg.cli._sweep import Batch, Family, Sweep
 from jaxpg.cli._tally import COUNTS, ERRORS, Failure, Outcomes, Tally
-from jaxpg.evaluation._criteria import Average, Criterion
+from jaxpg.criteria import Average
 
 DAY = 24 * 3600
 PLOTTED_MEMBERS = 1000

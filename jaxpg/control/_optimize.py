@@ -11,14 +11,14 @@ from jax.tree_util import Partial
 from jaxtyping import Array
 
 from jaxpg._display import readable
-from jaxpg._tracing import bounded_jit, traced
+from jaxpg._xla.tracing import bounded_jit, traced
+from jaxpg.bellman._criterion import Criterion
 from jaxpg.control._step import Ascent, assess, optimum, start
-from jaxpg.evaluation._criteria import Criterion
-from jaxpg.gradients._descent import Descent, spoilt
-from jaxpg.gradients._parameters import check_function
-from jaxpg.gradients._theorem import Params, Policy, linearised, policy_gradient
+from jaxpg.critics._descent import Descent, spoilt
 from jaxpg.models._checks import check_count
 from jaxpg.models._model import Model
+from jaxpg.theorem._gradients import Params, Policy, linearised, policy_gradient
+from jaxpg.theorem._parameters import check_function
 
 
 @readable

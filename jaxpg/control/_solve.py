@@ -1,54 +1,25 @@
 """The optimal policy and its values."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from jaxpg._display import readable
-from jaxpg.control._greedy import best_response, decisions, induct, relative_returns
-from jaxpg.control._optimum import stationary_optimum
-from jaxpg.control._policy_iteration import TIE
-from jaxpg.evaluation._criteria import Average, Criterion, Horizon, time_steps
-from jaxpg.evaluation._evaluate import Analysis, analyse, report
-from jaxpg.evaluation._horizon import without_drift, working_dtype
-from jaxpg.evaluation._problem import Problem, Solved, pose, prepare
-from jaxpg.linalg._derivatives import poison
+from jaxpg._xla.tangents import nan_unless
+from jaxpg.bellman._criterion import Criterion, time_steps
+from jaxpg.bellman._greedy import TIE, relative_returns, respond_by_time
+from jaxpg.bellman._prepare import prepare
+from jaxpg.bellman._public import Evaluation, Solution
+from jaxpg.chains._problem import Problem
+from jaxpg.evaluation._evaluate import analyse
 from jaxpg.models._checks import is_traced
 from jaxpg.models._model import Model
 from jaxpg.models._tables import check_single
 
-
-@readable
-class Solution(NamedTuple):
-    """An optimum. Under `Horizon`, the results by state have a leading time axis.
-
-    Attributes:
-        policy: `[S, A]`. It attains `values`, and is deterministic unless there is entropy.
-        log_policy: its logarithm, which stays accurate where `policy` underflows.
-        objective, values, q_values, gain: as in `Evaluation`.
-        advantages: Q − V, without the rounding that subtracting them would add.
-        gap: a bound on the distance from `objective` to the true optimum, rounding included.
-        steps: the number of policies evaluated.
-        ok: false, with NaN results, if the input is invalid, or no policy could be shown optimal.
-    """
-
-    policy: Array
-    log_policy: Array
-    objective: Array
-    values: Array
-    q_values: Array
-    advantages: Array
-    gain: Array | None
-    gap: Array
-    steps: Array
-    ok: Array
-
-
 # These fields describe the search, and have no derivatives.
-_UNSET: dict[str, Any] = dict.fromkeys(("gap", "steps", "ok"))
+_UNSET: dict[str, Any] = dict.fromkeys(("gap", "steps", "ok", "status"))
 
 
 def solve(mdp: Model, criterion: Criterion) -> Solution:
@@ -77,53 +48,23 @@ def solve(mdp: Model, criterion: Criterion) -> Solution:
 def _solve(mdp: Model, criterion: Criterion, widen: bool | None) -> Solution:
     found = _search(*lax.stop_gradient((mdp, criterion)), widen)
     numbers = _stationary_in_policy(mdp, criterion, found._replace(**_UNSET))
-    return numbers._replace(gap=found.gap, steps=found.steps, ok=found.ok)
+    return numbers._replace(**{name: getattr(found, name) for name in _UNSET})
 
 
 def _search(mdp: Model, criterion: Criterion, widen: bool | None) -> Solution:
-    given = pose(mdp, jnp.full_like(mdp.rewards, 1 / mdp.num_actions), criterion)
-    problem, eps = prepare(given)[0], jnp.finfo(mdp.rewards.dtype).eps
-    if isinstance(criterion, Horizon):
-        log_policy, steps = without_drift(induct, problem, criterion.steps), jnp.ones((), jnp.int32)
-        analysis = analyse(mdp, jnp.exp(log_policy), criterion)
-        gap = _horizon_gap(analysis.problem, analysis.solved)
-    else:
-        solved, pi, log_policy, steps, gap = stationary_optimum(criterion.kind, given, widen)
-        analysis = report(criterion, prepare(given._replace(pi=pi))[0], solved)
-
-    gap = abs(gap) + TIE * eps * abs(analysis.solved.objective)
-    spoil, ok = poison(analysis.solved.ok, gap.dtype), analysis.evaluation.ok
-    return _read_out(analysis, log_policy * spoil)._replace(gap=gap * spoil, steps=steps, ok=ok)
-
-
-def _horizon_gap(problem: Problem, solved: Solved) -> Array:
-    """Σₜ γᵗ maxₛ (what one step could gain, plus what it may have lost to rounding)."""
-    shortfall = _respond(relative_returns(problem, solved), decisions(problem), problem)[1]
-    eps, step_eps = (
-        float(jnp.finfo(x).eps) for x in (shortfall.dtype, working_dtype(problem, len(shortfall)))
+    given = criterion._pose(mdp, jnp.full_like(mdp.rewards, 1 / mdp.num_actions))
+    result, pi, log_policy, steps, gap = criterion._optimum(given, widen)
+    problem = prepare(given)[0]._replace(pi=pi)
+    evaluation, spoil = result.report(problem), nan_unless(result.ok, gap.dtype)
+    gap = abs(gap) + TIE * jnp.finfo(gap.dtype).eps * abs(result.objective)
+    return _read_out(evaluation, problem, log_policy * spoil)._replace(
+        gap=gap * spoil, steps=steps, ok=evaluation.ok, status=evaluation.status
     )
-    arithmetic = step_eps * (solved.magnitude + abs(solved.rate))
-    # τ, and the smaller of γ and 1 − γ, were rounded when they were given.
-    entropy = (problem.pi * problem.bonus()).sum(-1)
-    constants = eps * (entropy + problem.gamma * problem.complement * abs(solved.values))
-    errors = (abs(shortfall) + TIE * (arithmetic + constants)).max(1)
-    return (solved.occupancy.sum(1) * errors).sum()
 
 
-def _respond(returns: Array, choices: Array, problem: Problem) -> tuple[Array, Array]:
-    """`best_response` for tables that may have a time axis."""
-    rows = (
-        jnp.broadcast_to(x, returns.shape).reshape(-1, returns.shape[-1])
-        for x in (returns, choices)
-    )
-    log_policy, values = best_response(next(rows), next(rows), problem.temperature)
-    return log_policy.reshape(returns.shape), values.reshape(returns.shape[:-1])
-
-
-def _read_out(analysis: Analysis, log_policy: Array) -> Any:
-    result, problem = analysis.evaluation, analysis.problem
-    advantages = result.advantages - problem.bonus()
-    numbers = (result.objective, result.values, result.q_values, advantages, result.gain)
+def _read_out(evaluation: Evaluation, problem: Problem, log_policy: Array) -> Solution:
+    objective, values, q_values, advantages, _, gain, *_ = evaluation
+    numbers = (objective, values, q_values, advantages - problem.bonus(), gain)
     return Solution(jnp.exp(log_policy), log_policy, *numbers, **_UNSET)
 
 
@@ -140,14 +81,14 @@ def _stationary_in_policy_jvp(primals: Any, tangents: Any) -> tuple[Solution, So
     support = found.log_policy > -jnp.inf
 
     def follow(mdp: Model, criterion: Criterion) -> Solution:
-        analysis = analyse(mdp, found.policy, criterion)
-        log_policy, problem = found.log_policy, analysis.problem
+        evaluation, problem, result, _ = analyse(mdp, found.policy, criterion)
+        log_policy = found.log_policy
         if problem.temperature is not None:
-            returns = relative_returns(problem, analysis.solved)
-            log_policy = _respond(returns, support, problem)[0]
-            if isinstance(criterion, Average):
+            returns = relative_returns(problem, result)
+            log_policy = respond_by_time(returns, support, problem.temperature)[0]
+            if criterion._continuing:
                 # The one exception: the bias is measured from its mean under the moving policy.
-                analysis = analyse(mdp, jnp.exp(log_policy), criterion)
-        return _read_out(analysis, log_policy)
+                evaluation, problem, *_ = analyse(mdp, jnp.exp(log_policy), criterion)
+        return _read_out(evaluation, problem, log_policy)
 
     return found, jax.jvp(follow, tuple(primals[:2]), tuple(tangents[:2]))[1]

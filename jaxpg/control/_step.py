@@ -10,14 +10,14 @@ from jax.tree_util import Partial
 from jaxtyping import Array
 
 from jaxpg._display import readable
-from jaxpg._tracing import bounded_jit, traced
+from jaxpg._xla.tracing import bounded_jit, traced
+from jaxpg.bellman._criterion import Criterion
 from jaxpg.control._solve import solve
-from jaxpg.evaluation._criteria import Criterion
+from jaxpg.critics._descent import Descent, Loss, cast_like, spoilt, start_descent
+from jaxpg.critics._natural import fit_compatible, natural_gradient
 from jaxpg.evaluation._evaluate import analyse, evaluate
-from jaxpg.gradients._descent import Descent, Loss, cast_like, spoilt, start_descent
-from jaxpg.gradients._natural import fit_compatible, natural_gradient
-from jaxpg.gradients._parameters import check_function
-from jaxpg.gradients._theorem import (
+from jaxpg.models._model import Model
+from jaxpg.theorem._gradients import (
     Params,
     Policy,
     autodiff_gradient,
@@ -27,8 +27,8 @@ from jaxpg.gradients._theorem import (
     table_weights,
     theorem_weights,
 )
-from jaxpg.gradients._verify import check_like
-from jaxpg.models._model import Model
+from jaxpg.theorem._parameters import check_function
+from jaxpg.theorem._verify import check_like
 
 
 @readable
@@ -165,7 +165,7 @@ def _differentiated(
     mdp, criterion, policy, gradient, _ = ascent
     table, pull_back = linearised(mdp, policy, params, criterion)
     analysis = analyse(mdp, table, criterion)
-    slope = pull_back(-table_weights(analysis, theorem_weights(analysis.solved), table))
+    slope = pull_back(-table_weights(analysis, theorem_weights(analysis.result), table))
 
     def direction(key: Array | None) -> Params:
         if gradient.func is policy_gradient:

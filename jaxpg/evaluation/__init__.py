@@ -1,1 +1,1 @@
-"""Criteria, and the exact evaluation of a policy under each."""
+"""The exact evaluation of a policy, and the distributions of a chain."""

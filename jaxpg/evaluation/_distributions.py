@@ -6,9 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxpg.evaluation._criteria import Average, Criterion, Discounted
+from jaxpg.bellman._criterion import Criterion
+from jaxpg.chains._sparse import SparseRows
+from jaxpg.criteria import Average, Discounted
 from jaxpg.evaluation._evaluate import evaluate
-from jaxpg.linalg._sparse import SparseRows
 from jaxpg.models._alignment import Axis, aligned, chain_states, is_pandas
 from jaxpg.models._checks import as_numbers, checked_distributions, float_dtype, is_traced
 from jaxpg.models._mdp import MDP

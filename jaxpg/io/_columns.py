@@ -6,9 +6,9 @@ from unicodedata import normalize
 
 import numpy as np
 
+from jaxpg.chains._transitions import row_tolerance
 from jaxpg.io._delimited import Sheet
 from jaxpg.io._labels import Labels, as_text, loosely
-from jaxpg.models._checks import row_tolerance
 
 # As `heading` leaves them: in lower case, without spaces or punctuation.
 _WORDS = {

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxpg.chains._transitions import row_tolerance
+
 
 def is_traced(*trees: Any) -> bool:
     """Whether any value is unknown until the program runs, so that it cannot raise."""
@@ -64,11 +66,6 @@ def float_dtype(*arrays: Any) -> np.dtype:
     """The dtype of results: that of the floating inputs as JAX sees them, and at least float32."""
     floats = [array.dtype for array in arrays if is_float(array)]
     return jax.dtypes.canonicalize_dtype(np.result_type(np.float32, *floats) if floats else float)
-
-
-def row_tolerance(length: int) -> float:
-    """How far from 1 a row may sum when each of its entries was cut to six digits."""
-    return min(1e-6 * (length + 1), 5e-4)
 
 
 def refuse(wrong: np.ndarray, axes: Sequence[str], message: Callable[[Any, str], str]) -> None:

@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jaxpg.linalg._derivatives import poison
-from jaxpg.linalg._products import mixture, times
-from jaxpg.linalg._sparse import SparseRows
+from jaxpg._xla.products import matvec, mixture
+from jaxpg._xla.tangents import nan_unless
+from jaxpg.chains._sparse import SparseRows
+from jaxpg.chains._transitions import normalised_rows
 from jaxpg.models._alignment import Axis, Names, aligned, axes_of
 from jaxpg.models._checks import is_traced
 from jaxpg.models._pytree import CheckedPytree
-from jaxpg.models._tables import check_single, condition, normalised_rows, policy_table
+from jaxpg.models._tables import check_single, condition, policy_table
 
 if TYPE_CHECKING:
     from jaxpg.models._mdp import MDP
@@ -79,12 +80,12 @@ class Model(CheckedPytree, ABC):
         """
         table, _, valid = condition(policy_table(self, pi), self.mask, self.terminal)
         rows, stochastic = normalised_rows(self._rows(), self.mask)
-        return mixture(table * poison(valid & stochastic, table.dtype), rows)
+        return mixture(table * nan_unless(valid & stochastic, table.dtype), rows)
 
     def expectation(self, values: Float[Array, " S"]) -> Float[Array, "S A"]:
         """The expected next value, Σ P[s, a, s'] values[s'], and 0 at forbidden actions."""
         values = aligned("values", values, *self._axes())
-        return times(normalised_rows(self._rows(), self.mask)[0], values)
+        return matvec(normalised_rows(self._rows(), self.mask)[0], values)
 
     def edges(self) -> Edges:
         """Each transition that has a positive probability."""

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxpg.linalg._sparse import Hubs, SparseRows
+from jaxpg.chains._sparse import Hubs, SparseRows
 from jaxpg.models._alignment import aligned, axes_of
 from jaxpg.models._arguments import as_rewards, stored_arrays, terminal_flags
 from jaxpg.models._checks import as_numbers, is_traced, namespace
@@ -189,7 +189,7 @@ class SparseMDP(Model):
         if np.ndim(changes.get("rewards", 0)) > self.rewards.ndim:
             self._check_padded("rewards by transition")
         successors = namespace(self._successors).asarray(self._successors).astype(np.int32)
-        same = (successors, self._overflow, self._probabilities)
+        same = (successors, self._overflow, as_numbers("probabilities", self._probabilities))
         changed = object.__new__(type(self))._build(*same, **arguments)
         if "terminal" not in changes and changed.num_states == self.num_states:
             vars(changed)["_bands"] = self._bands  # tracing would hide them

@@ -8,8 +8,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from jaxpg.linalg._products import one_largest, overall, screened, total
-from jaxpg.linalg._sparse import SparseRows
+from jaxpg._xla.products import one_hot_argmax, screened, sum_over, vector_sum
+from jaxpg.chains._transitions import row_tolerance
 from jaxpg.models._alignment import aligned_policy
 from jaxpg.models._checks import (
     as_numbers,
@@ -17,7 +17,6 @@ from jaxpg.models._checks import (
     float_dtype,
     is_traced,
     refuse,
-    row_tolerance,
     widened,
 )
 
@@ -68,9 +67,9 @@ def condition(pi: Array, mask: Array, terminal: Array) -> tuple[Array, Array, Ar
     """
     pi = jnp.where(terminal[:, None], 1 / pi.shape[1], pi)
     kept = jnp.where(mask, pi, 0)
-    mass = total(kept, 1)
-    valid = (abs(total(screened(pi), 1) - 1) <= row_tolerance(pi.shape[1])) & (mass > 0)
-    return _shares(kept, mass), mass, overall((~valid).astype(pi.dtype)) == 0
+    mass = sum_over(kept, 1)
+    valid = (abs(sum_over(screened(pi), 1) - 1) <= row_tolerance(pi.shape[1])) & (mass > 0)
+    return _shares(kept, mass), mass, vector_sum((~valid).astype(pi.dtype)) == 0
 
 
 @jax.custom_jvp
@@ -82,22 +81,9 @@ def _shares(weights: Array, mass: Array) -> Array:
 def _shares_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
     """The likeliest action loses what the others gain, which is accurate however small they are."""
     pi, (change, growth) = _shares(*primals), tangents
-    likeliest = one_largest(lax.stop_gradient(pi), 1)
+    likeliest = one_hot_argmax(lax.stop_gradient(pi), 1)
     others = jnp.where(likeliest, 0, (change - pi * growth[:, None]) / primals[1][:, None])
-    return pi, others - likeliest * total(others, 1)[:, None]
-
-
-def normalised_rows(transitions: Any, mask: Array) -> tuple[Any, Array]:
-    """Transitions whose rows sum to 1, or 0 where forbidden, and whether they were valid."""
-    if isinstance(transitions, SparseRows):
-        # XLA recomputes a product where it is used, but would store a quotient the size of P.
-        sums, weights = jnp.where(mask, transitions.row_sums(), 1), transitions.weights
-        valid = (abs(sums - 1) <= row_tolerance(weights.shape[-1])).all()
-        weights = jnp.where(mask[..., None], weights, 0) * (1 / sums)[..., None]
-        return transitions.with_weights(weights), valid
-    rows = jnp.where(mask[..., None], transitions, 0)
-    sums = jnp.where(mask, screened(rows).sum(-1), 1)
-    return rows / sums[..., None], (abs(sums - 1) <= row_tolerance(rows.shape[-1])).all()
+    return pi, others - likeliest * sum_over(others, 1)[:, None]
 
 
 def _live_states(mdp: "Model") -> Any:

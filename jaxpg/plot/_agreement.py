@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxpg.gradients._verify import Verification, check_like
 from jaxpg.plot._figures import LITERAL, legend, panels, readable, with_faults
 from jaxpg.plot._inputs import concrete, flattened, floats
+from jaxpg.theorem._verify import Verification, check_like
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

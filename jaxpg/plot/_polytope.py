@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxpg.control._optimize import Run
-from jaxpg.evaluation._criteria import Discounted
+from jaxpg.criteria import Discounted
 from jaxpg.evaluation._evaluate import evaluate
 from jaxpg.models._alignment import aligned_policy
 from jaxpg.models._tables import check_single

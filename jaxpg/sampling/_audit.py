@@ -10,16 +10,16 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
 from jaxpg._display import readable
-from jaxpg._tracing import bounded_jit, traced
-from jaxpg.evaluation._criteria import Criterion
-from jaxpg.gradients._parameters import as_arrays, check_function
-from jaxpg.gradients._theorem import Params, Policy, policy_gradient
-from jaxpg.gradients._verify import check_like
+from jaxpg._xla.tracing import bounded_jit, traced
+from jaxpg.bellman._criterion import Criterion
 from jaxpg.models._checks import as_numbers, check_count, float_dtype, is_traced, refuse
 from jaxpg.models._model import Model
 from jaxpg.sampling._estimators import Estimator
 from jaxpg.sampling._rare import unseen_variance
 from jaxpg.sampling._statistics import Moments, block_width, compare, gather, unit_vector
+from jaxpg.theorem._gradients import Params, Policy, policy_gradient
+from jaxpg.theorem._parameters import as_arrays, check_function
+from jaxpg.theorem._verify import check_like
 
 ALPHA = 1e-3
 TOLERANCE = 0.2

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from jaxpg.linalg._products import screened, sum_of_terms
-from jaxpg.models._checks import row_tolerance
+from jaxpg._xla.products import screened, sum_of_terms
+from jaxpg.chains._transitions import row_tolerance
 from jaxpg.models._model import Model
 from jaxpg.sampling._outcomes import Outcomes, look_up, outcomes, position
 

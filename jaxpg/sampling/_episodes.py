@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from jaxpg.gradients._setting import Setting
-from jaxpg.linalg._products import matmul
+from jaxpg._xla.products import matmul
 from jaxpg.sampling._draws import simulator, sum_tree
 from jaxpg.sampling._outcomes import look_up, position
+from jaxpg.sampling._setting import Setting
 
 BLOCK = 16  # steps between updates of the whole tables
 FLOOR = 1e-3  # a step with a smaller weight is taken by chance, and then given this weight
@@ -56,7 +56,7 @@ def episode_sampler(setting: Setting, window: int | None = None) -> Callable[[Ar
         shares = jnp.where(renewals.any(), course.visits * renewals, setting.mdp.initial)
         start, scale, limit = sum_tree(shares), shares.sum(), window  # type: ignore[assignment]
     decay = lam if discounted else gamma * lam
-    log_fade = jnp.maximum(jnp.log1p(-setting.complement), -1e4) * discounted
+    log_fade = jnp.maximum(jnp.log1p(-setting.one_minus_gamma), -1e4) * discounted
     # Undiscounted returns all close with the cycle, which changes them by the same constant.
     tail = jnp.where((gamma * lam == 1) & (window is None), 0, gamma * lam)
     log_tail = jnp.maximum(jnp.log(tail), -1e4)

@@ -8,14 +8,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxpg.evaluation._criteria import Average, Criterion
-from jaxpg.gradients._setting import Setting
-from jaxpg.gradients._theorem import Params, Policy, linearised
-from jaxpg.gradients._update import Update, checked_update
+from jaxpg.bellman._criterion import Criterion
+from jaxpg.criteria import Average
 from jaxpg.models._checks import check_count
 from jaxpg.models._model import Model
 from jaxpg.sampling._draws import sum_tree
 from jaxpg.sampling._episodes import episode_sampler
+from jaxpg.sampling._setting import Setting
+from jaxpg.sampling._update import Update, checked_update
+from jaxpg.theorem._gradients import Params, Policy, linearised
 
 Estimator = Callable[[Array, Model, Policy, Params, Criterion], Params]
 
@@ -109,9 +110,9 @@ def _by_states(
     key: Array, mdp: Model, table: Array, criterion: Criterion, update: Update, states: int
 ) -> Array:
     setting = Setting(mdp, table, criterion, update)
-    solved, critic = setting.analysis.solved, setting.action_values
-    advantages = solved.advantages if critic is None else setting.centred(critic)
-    occupancy = jnp.where(mdp.terminal, 0, solved.occupancy)
+    result, critic = setting.analysis.result, setting.action_values
+    advantages = result.advantages if critic is None else setting.centred(critic)
+    occupancy = jnp.where(mdp.terminal, 0, result.occupancy)
     tree = sum_tree(occupancy.ravel())
     drawn = jax.vmap(tree.draw)(jax.random.uniform(key, (states,), table.dtype))
     visits = jnp.bincount(drawn, length=occupancy.size) * (tree.total / states)

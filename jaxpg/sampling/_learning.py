@@ -9,16 +9,16 @@ from jax import lax
 from jax.tree_util import Partial
 from jaxtyping import Array
 
-from jaxpg._tracing import bounded_jit, traced
-from jaxpg.evaluation._criteria import Criterion
-from jaxpg.gradients._descent import Descent, Loss, spoilt, start_descent
-from jaxpg.gradients._parameters import as_parameters, check_function
-from jaxpg.gradients._setting import Setting
-from jaxpg.gradients._theorem import Params, Policy, current_policy
-from jaxpg.gradients._update import Update, checked_update
+from jaxpg._xla.tracing import bounded_jit, traced
+from jaxpg.bellman._criterion import Criterion
+from jaxpg.critics._descent import Descent, Loss, spoilt, start_descent
 from jaxpg.models._checks import check_count
 from jaxpg.models._model import Model
 from jaxpg.sampling._episodes import episode_sampler
+from jaxpg.sampling._setting import Setting
+from jaxpg.sampling._update import Update, checked_update
+from jaxpg.theorem._gradients import Params, Policy, current_policy
+from jaxpg.theorem._parameters import as_parameters, check_function
 
 
 class LearntCritic(NamedTuple):

@@ -6,9 +6,9 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxpg.evaluation._criteria import time_steps
-from jaxpg.gradients._expected import expected_gradient
+from jaxpg.bellman._criterion import time_steps
 from jaxpg.sampling._audit import flat
+from jaxpg.sampling._expected import expected_gradient
 from jaxpg.sampling._statistics import Moments, compare
 
 DISCOUNT = "missing γᵗ"

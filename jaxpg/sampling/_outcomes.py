@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from jaxpg.linalg._products import numbering
-from jaxpg.linalg._sparse import Hubs
+from jaxpg._xla.products import iota
+from jaxpg.chains._sparse import Hubs
 from jaxpg.models._model import Model
 from jaxpg.models._sparse import SparseMDP
 
@@ -54,7 +54,7 @@ class Tails(NamedTuple):
             return right[0], right[1] + jnp.where(left[0] == right[0], left[1], 0)
 
         sums = lax.associative_scan(join, (owners, shares))[1]
-        possible = lax.cummax(jnp.where(shares > 0, numbering(shares), 0))
+        possible = lax.cummax(jnp.where(shares > 0, iota(shares), 0))
 
         def draw(uniform: Array, hub: Array) -> Array:
             def halve(_: int, bounds: tuple[Array, Array]) -> tuple[Array, Array]:

@@ -15,13 +15,13 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
-from jaxpg.evaluation._criteria import Criterion
-from jaxpg.gradients._theorem import Policy, policy_gradient
+from jaxpg.bellman._criterion import Criterion
 from jaxpg.models._checks import is_traced
 from jaxpg.models._model import Model
 from jaxpg.sampling._estimators import reinforce
 from jaxpg.sampling._statistics import block_width
 from jaxpg.sampling._variance import reinforce_variance
+from jaxpg.theorem._gradients import Policy, policy_gradient
 
 PROBES = 32  # a variance summed over more parameters is estimated in this many directions
 FEWEST_EPISODES, MOST_EPISODES = 2**12, 2**16

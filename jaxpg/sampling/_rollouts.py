@@ -8,13 +8,13 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxpg._display import readable
-from jaxpg.gradients._setting import conditioned
-from jaxpg.linalg._derivatives import poison
+from jaxpg._xla.tangents import nan_unless
 from jaxpg.models._checks import check_count
 from jaxpg.models._model import Model
 from jaxpg.models._tables import policy_table
 from jaxpg.sampling._draws import simulator
 from jaxpg.sampling._outcomes import look_up
+from jaxpg.sampling._setting import conditioned
 
 
 @readable
@@ -84,7 +84,7 @@ def _rollout(
         if restart:
             start = model.start.draw(uniforms[2])
             carry = (jnp.where(over, start, successor), jnp.where(over, 0, time + 1), valid)
-        reward *= poison(ok, reward.dtype)
+        reward *= nan_unless(ok, reward.dtype)
         return carry, (state, action, reward, successor, terminated, truncated, valid)
 
     first = (model.start.draw(uniforms[0, 0]), jnp.int32(0), jnp.array(True))

@@ -16,7 +16,7 @@ from jax import lax
 from jax.scipy.special import betainc, ndtri
 from jaxtyping import Array
 
-from jaxpg.linalg._products import matmul
+from jaxpg._xla.products import matmul
 
 SKETCH = 256  # longer gradients are hashed to this length, which nearly keeps distances
 FEWEST = 30  # samples, below which nothing is concluded

@@ -8,18 +8,18 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
-from jaxpg._tracing import bounded_jit
-from jaxpg.evaluation._criteria import Criterion
-from jaxpg.gradients._setting import Setting
-from jaxpg.gradients._theorem import Params, Policy, current_policy
-from jaxpg.gradients._update import Update, checked_update
-from jaxpg.linalg._derivatives import poison
-from jaxpg.linalg._products import mixture
-from jaxpg.linalg._stopping import accumulator
+from jaxpg._xla.products import mixture
+from jaxpg._xla.tangents import nan_unless
+from jaxpg._xla.tracing import bounded_jit
+from jaxpg.bellman._criterion import Criterion
+from jaxpg.chains._stopping import accumulator
+from jaxpg.chains._transitions import normalised_rows
 from jaxpg.models._model import Model
-from jaxpg.models._tables import normalised_rows
 from jaxpg.sampling._draws import simulator
 from jaxpg.sampling._outcomes import look_up, outcomes
+from jaxpg.sampling._setting import Setting
+from jaxpg.sampling._update import Update, checked_update
+from jaxpg.theorem._gradients import Params, Policy, current_policy
 
 
 def reinforce_variance(
@@ -69,7 +69,7 @@ def _variance(
         chain = mixture(
             pi[0] * ~course.ended[:, None], normalised_rows(mdp._solver_rows(), mdp.mask)[0]
         )
-        lost = (setting.complement, setting.complement * (1 + gamma))
+        lost = (setting.one_minus_gamma, setting.one_minus_gamma * (1 + gamma))
         accumulators = [accumulator(chain, stops, gamma ** (i + 1), lost[i]) for i in range(2)]
 
     def solve(power: int, terms: Array) -> tuple[Array, Array]:
@@ -103,4 +103,4 @@ def _variance(
         return start.sum() * solve(2, scores * (scores * squares + 2 * crossed))[0] - mean**2
 
     variance = lax.map(of_parameter, jnp.arange(flat.size), batch_size=16).sum()
-    return jnp.maximum(variance, 0) * poison(course.ok & simulator(mdp, pi).ok, table.dtype)
+    return jnp.maximum(variance, 0) * nan_unless(course.ok & simulator(mdp, pi).ok, table.dtype)

@@ -1,0 +1,1 @@
+"""What the criteria share: their bases, implicit derivatives and policy iteration."""

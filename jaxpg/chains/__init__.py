@@ -1,0 +1,1 @@
+"""The numerics of Markov chains: operators, graphs, and solvers behind one interface."""

@@ -1,0 +1,1 @@
+"""Compatible and fitted critics, and the natural gradient."""

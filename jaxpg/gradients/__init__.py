@@ -1,1 +1,0 @@
-"""The policy gradient theorem, and what is built on it."""

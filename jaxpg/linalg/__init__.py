@@ -1,1 +1,0 @@
-"""Linear algebra for Markov chains. Nothing here knows of MDPs."""
