@@ -9,8 +9,8 @@ import numpy as np
 import jaxpg
 from benchmarks import _plain
 from benchmarks._timing import print_header, print_row
-from tests.hard_models import ROWS, row_cases
-from tests.oracle import relative_error, softmax_answer
+from tests.support.hard_models import ROWS, row_cases
+from tests.support.oracle import relative_error, softmax_answer
 
 
 @jax.jit

@@ -14,27 +14,8 @@ jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_num_cpu_devices", 4)
 
 # These start first, so that no worker is left alone with one at the end.
-LONG_FILES = [
-    "test_sparse.py",
-    "test_accuracy.py",
-    "test_scales.py",
-    "test_degenerate.py",
-    "test_theorem.py",
-    "test_documentation.py",
-    "test_transforms.py",
-    "test_published.py",
-    "test_natural_gradient.py",
-    "test_solve.py",
-    "test_estimators.py",
-    "test_cli.py",
-    "test_optimize.py",
-    "test_cli_verify.py",
-    "test_testing.py",
-    "test_cli_tables.py",
-    "test_hosts.py",
-]
-# These are quick and lean on other libraries, so all their tests count as marked `oldest`.
-READERS = ["test_edge_lists.py", "test_files.py", "test_gymnasium.py", "test_libraries.py"]
+LONG_FILES = """documentation derivatives planted_errors long_episodes sparse solve accuracy published
+natural_gradient transforms theorem estimators cli_verify degenerate scales testing""".split()  # noqa: SIM905
 
 
 def set_everywhere(option, value):
@@ -52,11 +33,8 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(items):
-    places = {name: place for place, name in enumerate(LONG_FILES)}
+    places = {f"test_{name}.py": place for place, name in enumerate(LONG_FILES)}
     items.sort(key=lambda item: places.get(item.path.name, len(places)))
-    for item in items:
-        if item.path.name in READERS:
-            item.add_marker("oldest")
 
 
 @pytest.hookimpl(tryfirst=True)

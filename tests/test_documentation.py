@@ -13,8 +13,8 @@ import typer
 
 import jaxpg
 from jaxpg import cli
+from tests.support import DATA, ROOT
 
-ROOT = Path(__file__).parent.parent
 SOURCES = sorted((ROOT / "jaxpg").rglob("*.py"))
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 PROGRAM = typer.main.get_command(cli.app)
@@ -31,6 +31,7 @@ def module_name(path):
     return ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", [x for x in SOURCES if ">>>" in read(x)], ids=module_name)
 def test_docstrings(path, tmp_path, monkeypatch):
     """The count shows that doctest found them all, though it looks past some decorators."""
@@ -71,9 +72,16 @@ def run(words):
     assert cli.main(words + smaller) == 0, words
 
 
-@pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
-def test_pages(page, tmp_path, monkeypatch):
+def as_case(page):
+    marks = [] if page.name in ("README.md", "migrating.md") else pytest.mark.slow
+    return pytest.param(page, id=page.name, marks=marks)
+
+
+@pytest.mark.parametrize("page", list(map(as_case, filter(blocks, PAGES))))
+def test_pages(page, tmp_path, monkeypatch, request):
     """A page's blocks share their names and files, and state what they claim as assertions."""
+    request.addfinalizer(lambda: jax.config.update("jax_enable_x64", True))
+    jax.config.update("jax_enable_x64", False)  # as for a reader
     monkeypatch.chdir(tmp_path)
     assert 2 * len(blocks(page)) == read(page).count("```")
     write_tables(page)
@@ -104,6 +112,7 @@ def test_the_manual_lists_every_public_name_and_page():
     assert not [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["jaxpg", *PROGRAM.commands])
 def test_help(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -1,7 +1,6 @@
 """The textbook models, against independently built copies and printed answers."""
 
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,8 +8,9 @@ from numpy.testing import assert_allclose
 
 import jaxpg
 from jaxpg import examples, policies
+from tests.support import DATA
 
-CASES = Path(__file__).parent / "data" / "cases"
+CASES = DATA / "cases"
 INDEX = json.loads((CASES / "index.json").read_text(encoding="utf-8"))
 COPIES = {
     "sb_gridworld_5x5": examples.gridworld,

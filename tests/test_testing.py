@@ -65,6 +65,7 @@ def test_a_mistake_is_named_when_steps_states_and_actions_are_as_many():
         assert_unbiased(samples, *problem)
 
 
+@pytest.mark.slow
 def test_a_mistake_is_named_in_an_estimator_up_to_scale():
     case, wrong = discount_case(), jaxpg.estimators.reinforce(discount_states=False)
     with pytest.raises(AssertionError, match=r"match missing γᵗ\.$"):

@@ -7,7 +7,6 @@ import numpy as np
 
 import jaxpg
 from jaxpg.bellman._criterion import Criterion
-from jaxpg.criteria import Average, Total
 from jaxpg.models._model import Model
 
 
@@ -84,9 +83,10 @@ def compare(mdp: Model, pi: np.ndarray, criterion: Criterion, result: Any) -> Co
     losses = best.losses + (criterion.entropy * np.log(pi) if best.is_soft else 0)
     weights = np.where(mdp.terminal, 0, result.occupancy)[..., None] * pi
     regret = np.where(weights > 0, weights * losses, 0)
+    has_loops = criterion._continuing or criterion._episodic
     if not best.solution.ok:
         regret[:] = np.nan
-    elif isinstance(criterion, Average | Total) and not _adds_up(regret, best.solution, result):
+    elif has_loops and not _adds_up(regret, best.solution, result):
         # Loops and lost gain add terms. Only then is it worth compiling the solver again.
         regret = np.asarray(jaxpg.regret(mdp, pi, criterion))
     by_state = regret.sum(-1)

@@ -79,7 +79,7 @@ def optimize(
     }
     run = _run_in_stages(mdp, function, params, criterion, steps, options)
     if run.steps[-1] == 0:
-        return _explain_start(flags, jaxpg.evaluate(mdp, function(params), criterion))
+        return _explain_start(flags, mdp, jaxpg.evaluate(mdp, function(params), criterion))
     method = {"optimizer": name, "learning_rate": learning_rate, "natural": natural}
     facts = report.setting(flags, mdp, criterion) | method
     return _conclude(flags, facts, mdp, criterion, run, conditioned(mdp, function(run.params)))
@@ -174,9 +174,9 @@ def _run_in_stages(
     return run._replace(objectives=history[0], steps=history[1])
 
 
-def _explain_start(flags: Flags, start: jaxpg.Evaluation) -> int:
-    if np.isnan(float(start.residual)):
-        return report.fail(report.untrusted(flags["dtype"]))
+def _explain_start(flags: Flags, mdp: Model, start: jaxpg.Evaluation) -> int:
+    if int(start.status) not in (jaxpg.Status.OK, jaxpg.Status.NO_TOTAL):
+        return report.fail(report.untrusted(flags, mdp, start.status))
     raise ValueError(
         "the total is infinite or does not exist, so it has no gradient to follow: "
         f"{report.ENDLESS}; {report.ENDLESS_REMEDY}."

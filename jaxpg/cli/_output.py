@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from jaxpg._display import shortened, spelt_out
+from jaxpg._status import Status
 from jaxpg.bellman._criterion import Criterion
 from jaxpg.cli._inputs import RandomModels, is_solved_densely
 from jaxpg.cli._options import Flags
@@ -119,12 +120,18 @@ def _plain(value: Any) -> Any:
     return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def untrusted(dtype: str, mdp: Model | None = None) -> str:
-    remedies = ["--dtype float64"] * (dtype == "float32")
-    if mdp is not None and not is_solved_densely(mdp):
+def untrusted(flags: Flags, mdp: Model, status: Any) -> str:
+    """Why a result is not ok, with remedies as flags."""
+    status, remedies = Status(int(status)), ["--dtype float64"] * (flags["dtype"] == "float32")
+    if status is Status.NO_TOTAL:
+        return f"{status.cause}; {ENDLESS_REMEDY}"
+    if status is Status.NO_OPTIMUM:
+        remedies = ["--terminal", "a --gamma below 1"]
+    elif status is Status.NOT_CONVERGED and not is_solved_densely(mdp):
         remedies.append("--storage dense" if mdp.num_states <= MOST_DENSE else "a lower --gamma")
-    remedy = f"; try {' or '.join(remedies)}" * bool(remedies)
-    return f"the solver found no result that it could trust in {dtype}{remedy}"
+    elif status in (Status.UNDERFLOW, Status.UNRESOLVED_TIES):
+        remedies.append("a lower --gamma")
+    return status.cause + f"; try {' or '.join(remedies)}" * bool(remedies)
 
 
 def fail(problem: str) -> int:
@@ -143,16 +150,13 @@ def conclude(flags: Flags, mdp: Model, result: Any) -> int:
         if np.isinf(result.objective):
             note(f"the total is infinite because {endless}; {ENDLESS_REMEDY}")
         return 0
-    # A solve that failed leaves NaN everywhere, and a total that does not exist leaves the rest.
-    if np.isnan(result.residual if hasattr(result, "residual") else result.gap):
-        return fail(untrusted(flags["dtype"], mdp) + unwritten(flags))
-    return fail(f"the total does not exist because {endless}; {ENDLESS_REMEDY}{unwritten(flags)}")
+    return fail(untrusted(flags, mdp, result.status) + unwritten(flags))
 
 
 def conclude_comparison(flags: Flags, mdp: Model, best: Any) -> int:
     """A policy's own results stand even where the optimum is unknown."""
     if not best.ok:
-        note(f"there is no optimum to compare with: {untrusted(flags['dtype'], mdp)}")
+        note(f"there is no optimum to compare with: {untrusted(flags, mdp, best.status)}")
     return 0
 
 

@@ -11,11 +11,11 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
 from jaxpg import policies
+from jaxpg._status import Status
 from jaxpg._xla.sharding import sharded_vmap
 from jaxpg.bellman._criterion import Criterion
 from jaxpg.cli._inputs import RandomModels, member_keys
 from jaxpg.cli._tally import Outcomes
-from jaxpg.criteria import Total
 from jaxpg.evaluation._evaluate import evaluate
 from jaxpg.models._model import Model
 from jaxpg.theorem._gradients import Params, Policy
@@ -92,7 +92,7 @@ class Sweep:
             for program, criterion in zip(self._programs, self._criteria, strict=True):
                 arguments = (*self._shared, criterion, numbers)
                 report, endless = program(*arguments), np.zeros(len(numbers), bool)
-                if isinstance(criterion, Total) and np.isnan(np.asarray(report.error)).any():
+                if criterion._episodic and np.isnan(np.asarray(report.error)).any():
                     endless[:] = _over_members(_is_endless, *self._fixed, *arguments)
                 results.append((report, endless))
             yield numbers, np.arange(len(numbers)) < len(chosen) * chunk, results
@@ -145,6 +145,6 @@ def _over_members(
 
 
 def _is_endless(mdp: Model, policy: Policy, params: Params, criterion: Criterion) -> Array:
-    """A solve that failed has no finite residual, and must not be excused here."""
+    """A solve that failed must not be excused here."""
     result = evaluate(mdp, policy(params), criterion)
-    return ~jnp.isfinite(result.objective) & jnp.isfinite(result.residual)
+    return jnp.isinf(result.objective) | (result.status == int(Status.NO_TOTAL))

@@ -129,7 +129,7 @@ def _plot(flags: Flags, batch: Batch, sweep: Sweep, report: dict[str, Any]) -> N
 def _failure(flags: Flags, criterion: Criterion, failure: Failure) -> dict[str, Any]:
     member, error, tolerance, residual = failure
     if math.isnan(error):
-        reason = output.untrusted(flags["dtype"])
+        reason = f"the solver found no result that it could trust in {flags['dtype']}"
     elif error > tolerance:
         reason = f"the gradients differ by {error:.2g}, but rounding explains {tolerance:.2g}"
     else:

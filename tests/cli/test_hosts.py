@@ -1,0 +1,123 @@
+"""`jaxpg verify` in two real processes, on loopback."""
+
+import json
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from jaxpg.cli import main
+from jaxpg.cli._hosts import joined
+
+# The command, with a verdict that compiles at once, and that fails some members.
+PLANTED = """
+import sys, jax.numpy as jnp, jaxpg
+from jaxpg.cli import _sweep, main
+
+def planted(mdp, policy, params, criterion):
+    if "2000000000" in sys.argv:
+        print("working", flush=True)
+    error = abs(params[0, 0]) * mdp.transitions[0, 0, 0]
+    return jaxpg.Verification(params, params, error, 0 * error + 1, error, error > 0.1, error < 1)
+
+_sweep.verify = planted
+sys.exit(main())
+"""
+VERIFY = ["verify", "--states", "3", "--actions", "2", "--average", "--json", "--chunk", "8"]
+PATIENCE = 120  # only a hang takes this long
+
+
+@pytest.fixture
+def address():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return f"127.0.0.1:{server.getsockname()[1]}"
+
+
+def host(address, number):
+    return ["--coordinator", address, "--processes", "2", "--process", str(number)]
+
+
+@pytest.fixture
+def start():
+    started = []
+
+    def start(*flags):
+        command = [sys.executable, "-c", PLANTED, *VERIFY, *flags]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        started.append(subprocess.Popen(command, text=True, **pipes))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+        process.communicate()
+
+
+@pytest.mark.slow
+def test_two_processes_give_the_report_and_status_of_one(start, address):
+    flags = ["--batch", "100", "--first", "5"]
+    processes = [start(*flags, *host(address, number), "--devices", "2") for number in (0, 1)]
+    processes.append(start(*flags, "--devices", "1"))
+    (first, _), (second, _), (alone, _) = (x.communicate(timeout=PATIENCE) for x in processes)
+    assert [process.returncode for process in processes] == [1, 1, 1] and not second
+    together, alone = json.loads(first), json.loads(alone)
+    for report, spread in ((together, (2, 4)), (alone, (1, 1))):
+        assert (report.pop("processes"), report.pop("devices")) == spread
+        del report["seconds"], report["per_second"]
+    assert together == alone and alone["checked"] == 100 and alone["inconclusive"]
+    assert {failure["member"] // 8 % 2 for failure in alone["failures"]} == {0, 1}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("victim", [0, 1])
+def test_when_one_process_dies_the_other_says_so(start, address, victim):
+    flags = ["--batch", "2000000000", "--devices", "1", "--heartbeat", "3"]
+    processes = [start(*flags, *host(address, number)) for number in (0, 1)]
+    assert [process.stdout.readline() for process in processes] == ["working\n"] * 2
+    processes.pop(victim).kill()
+    out, err = processes[0].communicate(timeout=PATIENCE)
+    assert processes[0].returncode == 2 and not out
+    assert f"jaxpg: error: process {1 - victim} lost contact" in err and "Traceback" not in err
+
+
+def test_a_process_that_never_arrives_is_not_awaited_for_ever(address, capsys):
+    assert main([*VERIFY, *host(address, 0), "--timeout", "1"]) == 2
+    assert f"did not meet at {address} within 1 s" in capsys.readouterr().err
+
+
+def test_bad_input_or_other_settings_in_one_process_stop_both(address):
+    """Even a wrong number of processes leaves them able to say so."""
+
+    def messages(number):
+        flags = {"coordinator": address, "processes": 2 + number, "process": number}
+        with joined(flags | {"timeout": PATIENCE, "heartbeat": PATIENCE}) as hosts:
+            with pytest.raises(ValueError) as bad_input, hosts.together():
+                if number == 1:
+                    raise ValueError("no such file.")
+            with pytest.raises(ValueError) as mismatch:
+                hosts.check_same({"--batch": 10, "--seed": number})
+        return str(bad_input.value), str(mismatch.value)
+
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(messages, [0, 1])
+    assert (first[0], second[0]) == ("process 1 stopped: no such file.", "no such file.")
+    assert first[1] == second[1] and "--seed is 1 in process 1, but 0 in process 0" in first[1]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--processes 2", "also needs --coordinator and --process."),
+        ("--coordinator 127.0.0.1 --processes 2 --process 0", "as HOST:PORT"),
+        ("--coordinator 127.0.0.1:70000 --processes 2 --process 0", "as HOST:PORT"),
+        ("--coordinator {busy} --processes 2 --process 2", "from 0 to 1"),
+        ("--coordinator {busy} --processes 2 --process 0", "already in use"),
+    ],
+)
+def test_bad_flags_are_explained(flags, message, capsys):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        busy = f"127.0.0.1:{server.getsockname()[1]}"
+        assert main(["verify", *flags.format(busy=busy).split()]) == 2
+    assert message in capsys.readouterr().err

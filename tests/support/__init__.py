@@ -1,0 +1,6 @@
+"""Oracles and models that tests share."""
+
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+DATA = ROOT / "tests" / "data"
