@@ -14,8 +14,9 @@ jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_num_cpu_devices", 4)
 
 # These start first, so that no worker is left alone with one at the end.
-LONG_FILES = """documentation derivatives planted_errors long_episodes sparse solve accuracy published
-natural_gradient transforms theorem estimators cli_verify degenerate scales testing""".split()  # noqa: SIM905
+LONG_FILES = ["documentation", "derivatives", "planted_errors", "long_episodes", "sparse", "solve"]
+LONG_FILES += ["accuracy", "published", "natural_gradient", "transforms", "theorem", "estimators"]
+LONG_FILES += ["cli_verify", "degenerate", "scales", "testing"]
 
 
 def set_everywhere(option, value):

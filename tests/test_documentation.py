@@ -13,7 +13,7 @@ import typer
 
 import jaxpg
 from jaxpg import cli
-from tests.support import DATA, ROOT
+from tests.support import ROOT
 
 SOURCES = sorted((ROOT / "jaxpg").rglob("*.py"))
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]

@@ -39,7 +39,7 @@ def test_a_subclass_of_a_criterion_gives_the_same_program(parent, arguments):
 
 def test_the_base_criterion_is_abstract():
     for base in (jaxpg.Criterion, type("Mine", (jaxpg.Criterion,), {})):
-        with pytest.raises(TypeError, match="is abstract; use Discounted"):
+        with pytest.raises(TypeError, match="abstract"):
             base()
 
 

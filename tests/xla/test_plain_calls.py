@@ -13,7 +13,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxpg
-from jaxpg import _tracing, estimators
+from jaxpg import estimators
+from jaxpg._xla import tracing as _tracing
 from jaxpg._xla.tracing import bounded_jit, traced
 
 ARMS = np.array([[1.0, 0.6, 0.2]])
