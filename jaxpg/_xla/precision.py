@@ -9,12 +9,13 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array
 
+from jaxpg._xla.lazy import Call, nonzero, of_some, transposed
 from jaxpg._xla.products import Operator
 
 Result = TypeVar("Result")
@@ -70,48 +71,20 @@ def _batch(arguments: Sequence[Array], axes: Sequence[Any], jaxpr: ClosedJaxpr) 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], jaxpr: ClosedJaxpr) -> tuple:
     def push_forward(primals: Sequence[Array], moving: dict[int, Array]) -> list[Any]:
         inputs = {i: primals[i] for i in moving}
-        changes = jax.jvp(_of_some(jaxpr, primals), (inputs,), (moving,))[1]
+        changes = jax.jvp(of_some(jaxpr_as_fun(jaxpr), primals), (inputs,), (moving,))[1]
         return [None if x.dtype == jax.dtypes.float0 else x for x in changes]
 
     results = _x64_call.bind(*primals, jaxpr=jaxpr)
-    changes = _call(push_forward, primals, _nonzero(tangents))
+    changes = _call(push_forward, primals, nonzero(tangents))
     zeros = (ad.Zero(aval.to_tangent_aval()) for aval in jaxpr.out_avals)
     return results, [zero if x is None else x for zero, x in zip(zeros, changes, strict=True)]
 
 
 def _transpose(cotangents: Sequence[Any], *arguments: Any, jaxpr: ClosedJaxpr) -> list[Any]:
-    linear = {i: x.aval for i, x in enumerate(arguments) if ad.is_undefined_primal(x)}
-
-    def pull_back(known: list[Any], weights: dict[int, Array]) -> dict[int, Array]:
-        def weighted(inputs: dict[int, Array]) -> dict[int, Array]:
-            results = _of_some(jaxpr, known)(inputs)
-            return {i: results[i] for i in weights}
-
-        return jax.linear_transpose(weighted, linear)(weights)[0]
-
-    known = [None if i in linear else x for i, x in enumerate(arguments)]
-    pulled = _call(pull_back, known, _nonzero(cotangents))
-    return [pulled.get(i) for i in range(len(arguments))]
+    return transposed(jaxpr_as_fun(jaxpr), cotangents, arguments, _call)
 
 
-def _of_some(jaxpr: ClosedJaxpr, fixed: Sequence[Any]) -> Callable[[dict[int, Array]], list[Array]]:
-    """`jaxpr` as a function of the arguments at some positions."""
-    return lambda some: jaxpr_as_fun(jaxpr)(*(some.get(i, x) for i, x in enumerate(fixed)))
-
-
-def _nonzero(tangents: Sequence[Any]) -> dict[int, Array]:
-    return {i: x for i, x in enumerate(tangents) if not isinstance(x, ad.Zero)}
-
-
-class _X64Call(Primitive):
-    multiple_results = True
-
-    def is_high(self, *_avals: Any, **_params: Any) -> bool:
-        """JAX must leave the body alone: it is expanded when the call is lowered."""
-        return False
-
-
-_x64_call = _X64Call("x64_call")
+_x64_call = Call("x64_call")
 _x64_call.def_impl(_run)
 _x64_call.def_abstract_eval(lambda *_, jaxpr: jaxpr.out_avals)
 mlir.register_lowering(_x64_call, _lower)

@@ -1,13 +1,11 @@
 """Attaching derivatives to numbers that were computed without them."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.custom_batching import custom_vmap
-from jax.custom_derivatives import SymbolicZero, zero_from_primal
+from jax.custom_derivatives import zero_from_primal
 from jaxtyping import Array, Bool
 
 # Under vmap, a custom rule's value must have a batch axis whenever its derivative has one.
@@ -27,27 +25,6 @@ tangent_only.defjvp(lambda primals, tangents: (tangent_only(primals[0]), tangent
 def with_tangent_of(value: Array, expression: Array) -> Array:
     """An accurate `value`, with the derivatives of a less accurate `expression` for it."""
     return value + tangent_only(expression)
-
-
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
-def with_known_value(function: Callable[..., Any], value: Any, *inputs: Any) -> Any:
-    """`function(*inputs)`, which is known to be `value`. Only a derivative traces the function."""
-    return value
-
-
-def _known_jvp(function: Callable[..., Any], primals: Any, tangents: Any) -> Any:
-    structure: Any
-    leaves, structure = jax.tree.flatten(primals[1:])
-    changes = enumerate(structure.flatten_up_to(tangents[1:]))
-    moving = {i: x for i, x in changes if not isinstance(x, SymbolicZero)}
-
-    def of_moving(some: dict[int, Array]) -> Any:
-        return function(*structure.unflatten(some.get(i, x) for i, x in enumerate(leaves)))
-
-    return jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))
-
-
-with_known_value.defjvp(_known_jvp, symbolic_zeros=True)
 
 
 @jax.custom_jvp

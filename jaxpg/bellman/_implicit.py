@@ -5,7 +5,7 @@ Differentiating that needs only linear solves, so it holds to any order and in b
 objective has a Lagrangian instead, whose multipliers d are known, so its gradient needs no solve.
 """
 
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -14,8 +14,9 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxpg._xla.batching import redo_where
+from jaxpg._xla.lazy import is_zero, lazy_jvp
 from jaxpg._xla.products import sum_over
-from jaxpg._xla.tangents import adjoint_constant, tangent_only, with_known_value, with_tangent_of
+from jaxpg._xla.tangents import adjoint_constant, tangent_only, with_tangent_of
 from jaxpg.bellman._attempts import attempt
 from jaxpg.bellman._equations import Equations, Held
 from jaxpg.bellman._prepare import prepare
@@ -27,11 +28,31 @@ from jaxpg.chains._transitions import Table
 from jaxpg.chains.solvers import ChainSolver, choose_solvers
 
 
-def with_derivatives(criterion: type[Equations], given: Problem, result: Result) -> Result:
-    names = ["objective", "values", "mass", *sum(result.TERMS, ())]
-    fields = {name: getattr(result, name) for name in names + ["gain"] * criterion._continuing}
-    fields["q_tangent"] = 0 * result.advantages
-    return result.replace(**with_known_value(partial(_moving, criterion), fields, given, result))
+def with_derivatives(criterion: type[Equations], given: Problem, frozen: Result) -> Result:
+    return frozen.replace(**_fields(criterion, given, frozen))
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _fields(criterion: type[Equations], given: Problem, frozen: Result) -> dict[str, Array]:
+    """Those that have derivatives."""
+    names = ["objective", "values", "mass", *sum(frozen.TERMS, ())]
+    fields = {name: getattr(frozen, name) for name in names + ["gain"] * criterion._continuing}
+    return fields | {"q_tangent": 0 * frozen.advantages}
+
+
+def _fields_jvp(criterion: type[Equations], primals: Any, tangents: Any) -> Any:
+    fields, (given, frozen), by_pi = _fields(criterion, *primals), primals, tangents[0].pi
+    changes = lazy_jvp(partial(_moving, criterion), primals, tangents, like=fields)
+    terms = [] if is_zero(tangents[0]._replace(pi=None)) else [changes["objective"]]
+    if not is_zero(by_pi):
+        # The Lagrangian's derivative in π, which is the policy gradient theorem.
+        by_pi = jnp.where(given.live, by_pi, 0)
+        for weights, table in frozen.replace(**fields).gradient_terms():
+            terms.append(sum_over(weights * sum_over(by_pi * table, 1) / fields["mass"]))
+    return fields, changes | {"objective": reduce(jnp.add, terms)}
+
+
+_fields.defjvp(_fields_jvp, symbolic_zeros=True)
 
 
 def _moving(criterion: type[Equations], given: Problem, frozen: Result) -> dict[str, Array]:
@@ -64,21 +85,17 @@ def _moving(criterion: type[Equations], given: Problem, frozen: Result) -> dict[
     fields = {name: with_tangent_of(getattr(frozen, name), x) for name, x in expressions.items()}
 
     held = Held(frozen.replace(**fields), x, problem.pi, problem.one_minus_gamma, neg_log_pi)
-    unconditioned = problem._replace(pi=jnp.where(problem.live, given.pi, 0))
-    lagrangian = _lagrangian(criterion, frozen, *adjoint_constant(unconditioned, held))
+    lagrangian = _lagrangian(criterion, frozen, *adjoint_constant(problem, held))
     objective = with_tangent_of(frozen.objective, lagrangian)
     return fields | {"objective": objective, "q_tangent": tangent_only(q_values)}
 
 
 def _lagrangian(criterion: type[Equations], frozen: Result, problem: Problem, held: Held) -> Array:
-    """The objective plus the Bellman equations, weighted by the solution of their transpose."""
+    """The objective plus the Bellman equations, weighted by d, for a π that is held."""
     objective, errors = criterion._lagrangian_terms(problem, held, frozen.occupancy.argmax())
     terms = zip(held.result.gradient_terms(), frozen.gradient_terms(), errors, strict=True)
-    for (weights, advantages), (_, known), table in terms:
-        by_policy = problem.mean(advantages) / held.result.mass
-        objective += sum_over(
-            weights * (by_policy + sum_over(held.pi * with_tangent_of(known, table), 1))
-        )
+    for (weights, _), (_, known), table in terms:
+        objective += sum_over(weights * sum_over(held.pi * with_tangent_of(known, table), 1))
     return objective
 
 

@@ -49,7 +49,7 @@ classes    | chains._pivoting:substitute | differences - differences.T | differe
 horizon    | criteria._horizon:_recursions | gamma * advance | advance
 horizon    | criteria._horizon:_recursions | + middle + gamma * later[0] | + middle + later[0]
 sparse     | models._sparse:SparseMDP._rows | self._probabilities, hubs | self._probabilities[..., ::-1], hubs
-discounted | bellman._implicit:_lagrangian | / held.result.mass | * held.result.mass
+discounted | bellman._implicit:_fields_jvp | / fields["mass"] | * fields["mass"]
 classes    | theorem._gradients:theorem_weights | gradient_terms() | gradient_terms()[:1]
 discounted | theorem._gradients:table_weights | / analysis.result.mass[..., None] | * 1
 discounted | theorem._gradients:linearised | pull_back(weights | pull_back(1.02 * weights
