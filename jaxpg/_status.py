@@ -67,8 +67,10 @@ _WORDS = {
     ),
 }
 
+UNCERTIFIED = -1  # a solver leaves the answer to the next one, so users never see this
 
-def status_unless(ok: Any, failure: Status) -> Array:
+
+def status_unless(ok: Any, failure: int) -> Array:
     return jnp.where(ok, np.int32(Status.OK), np.int32(failure))
 
 

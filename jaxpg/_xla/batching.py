@@ -13,6 +13,8 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Bool
 
+from jaxpg._xla import tuned
+
 Output = TypeVar("Output")
 Cut = Callable[[Array], Array]
 
@@ -30,6 +32,8 @@ def in_chunks(
     With `lane_rank`, the function takes the chunk itself, as a last axis on every array. Arrays of
     up to that rank are copied into this layout, and the others are read where they lie.
     """
+    if not tuned.value:
+        return function
     function = jax.jit(function)
     chunked = custom_vmap(function)
 
@@ -77,7 +81,7 @@ def with_lanes(function: Callable[..., Output]) -> Callable[..., Output]:
         results = laned(*jax.tree.map(partial(_batch_last, size), tuple(batched), arguments))
         return jax.tree.map(_batch_first, results), jax.tree.map(lambda _: True, results)
 
-    return laned
+    return lambda *arguments: (laned if tuned.value else function)(*arguments)
 
 
 def redo_where(
@@ -94,9 +98,10 @@ def redo_where(
     """
     function = jax.jit(function)
 
-    @custom_vmap
-    def redo(needed: Array, arguments: Any, results: Any) -> Any:
+    def plain(needed: Array, arguments: Any, results: Any) -> Any:
         return lax.cond(needed, lambda: function(*arguments), lambda: results)
+
+    redo = custom_vmap(plain)
 
     @redo.def_vmap
     def rule(size: int, batched: Any, needed: Array, arguments: Any, results: Any) -> Any:
@@ -127,7 +132,7 @@ def redo_where(
             results = _per_platform(run, size, member_bytes)(needed, arguments, results)
         return results, jax.tree.map(lambda _: True, results)
 
-    return redo(needed, arguments, results)
+    return (redo if tuned.value else plain)(needed, arguments, results)
 
 
 @custom_vmap

@@ -62,10 +62,8 @@ def transposed(
 
         return jax.linear_transpose(weighted, linear)(weights)[0]
 
-    known, weights = (
-        [None if i in linear else x for i, x in enumerate(arguments)],
-        nonzero(cotangents),
-    )
+    known = [None if i in linear else x for i, x in enumerate(arguments)]
+    weights = nonzero(cotangents)
     pulled = call(pull_back, known, weights) if weights else {}
     return [pulled.get(i) for i in range(len(arguments))]
 
@@ -87,12 +85,8 @@ def _run(*arguments: Array, function: Flat, avals: Any) -> list[Array]:
 
 
 def _batch(arguments: Sequence[Array], axes: Sequence[Any], function: Flat, avals: Any) -> tuple:
-    mapped = (
-        jax.typeof(x).shape[axis]
-        for x, axis in zip(arguments, axes, strict=True)
-        if axis is not None
-    )
-    size, function = next(mapped), jax.vmap(function, tuple(axes))
+    size = next(x.shape[i] for x, i in zip(arguments, axes, strict=True) if i is not None)
+    function = jax.vmap(function, tuple(axes))
     avals = tuple(jax.core.ShapedArray((size, *x.shape), x.dtype) for x in avals)
     return _lazy_call.bind(*arguments, function=function, avals=avals), [0] * len(avals)
 

@@ -6,7 +6,7 @@ On a CPU, XLA vectorises only the last axis, so lanes make small models several 
 
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial, reduce
 from typing import Any, Self
 
@@ -15,6 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
+
+from jaxpg._xla import tuned
 
 # XLA does not vectorise a reduction over an inner axis. Up to this length it is written out.
 UNROLLED = 24
@@ -44,7 +46,7 @@ def materialise(array: Array) -> Array:
 
     It never duplicates a division. The divisor is a 1 that only the code generator sees through.
     """
-    if not array.ndim:
+    if not (array.ndim and tuned.value):
         return array
     ones = ((iota(array, 0) + iota(array, array.ndim - 1)) | 1) & 1
     return array / ones.astype(array.dtype)
@@ -58,6 +60,8 @@ def _fold(combine: Callable[[Any, Any], Array], whole: Callable[..., Array]) -> 
     @jax.jit(static_argnames="axis")
     def fold(array: Array, axis: int = 0) -> Array:
         length = array.shape[axis]
+        if not tuned.value:
+            return whole(array, axis)
         if length > UNROLLED and 0 < axis < array.ndim - 1:
             # Many actions in lanes: combine eighths of the axis, and then what is left.
             *eighths, rest = jnp.split(array, np.arange(1, 9) * (length // 8), axis)
@@ -97,12 +101,9 @@ def matmul(left: Array, right: Array) -> Array:
 
     A CPU always gives it, and asking there selects a slower kernel.
     """
-    return lax.platform_dependent(
-        left,
-        right,
-        cpu=partial(jnp.matmul, precision=lax.Precision.DEFAULT),
-        default=partial(jnp.matmul, precision=lax.Precision.HIGHEST),
-    )
+    plain = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
+    on_cpu = partial(jnp.matmul, precision=lax.Precision.DEFAULT) if tuned.value else plain
+    return lax.platform_dependent(left, right, cpu=on_cpu, default=plain)
 
 
 @jax.jit
@@ -130,7 +131,7 @@ def mixture(weights: Float[Array, "n k *lanes"], rows: Array | Operator) -> Any:
     """Σₖ weights[n, k] rows[n, k, m]."""
     if isinstance(rows, Operator):
         return rows.mixture(weights)
-    if weights.shape[1] > 128:
+    if weights.shape[1] > 128 or not tuned.value:
         return sum_over(weights[:, :, None] * rows, 1)
     return _sum_of_products(_slices(weights[:, :, None], 1), _slices(rows, 1))
 
@@ -148,7 +149,7 @@ def matvec_and_row_sums(
     if isinstance(matrix, Operator):
         return matrix @ vector, matrix.row_sums()
     axis, width = matrix.ndim - vector.ndim, -(-len(vector) // 4)
-    if vector.ndim > 1:
+    if vector.ndim > 1 or not tuned.value:
         return matvec(matrix, vector), sum_of_terms(map(screened, _slices(matrix, axis)))
     # Adding the quarters of each row first lets the additions overlap.
     products: Any = 0
@@ -199,3 +200,13 @@ def one_hot_argmax(array: Array, axis: int = 0) -> Array:
 def ratio(error: Array, size: Array) -> Array:
     """error / size, and 0 where both are 0."""
     return error / jnp.maximum(size, jnp.finfo(size.dtype).tiny)
+
+
+def shifted(vector: Array, bands: Sequence[int]) -> list[Array]:
+    """vector[s + band] for each band, and 0 beyond its ends."""
+    margin = max(map(abs, bands))
+    # XLA turns a fixed offset into padding, whose bounds checks make a product ten times slower.
+    offset = lax.optimization_barrier(jnp.int32(margin)) if tuned.value else margin
+    padded = jnp.zeros(len(vector) + 2 * margin, vector.dtype)
+    padded = lax.dynamic_update_slice(padded, vector, (offset,))
+    return [padded[margin + band : margin + band + len(vector)] for band in bands]

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from jaxpg._xla import tuned
 from jaxpg._xla.products import sum_of_terms
 
 UNCHECKED: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
@@ -31,7 +32,7 @@ def spread(
     def whole() -> Array:
         return add_at(size, columns, weights * vector[:, None], bound)
 
-    if weights.size < BLOCK_ENTRIES * SCATTERS_PER_STEP / 2:
+    if weights.size < BLOCK_ENTRIES * SCATTERS_PER_STEP / 2 or not tuned.value:
         return whole()
     zeros = jnp.zeros(size, jnp.result_type(weights, vector))
     unit, blocks = _unit(bound, zeros.dtype), SCATTERS_PER_STEP // (1 if bound is None else 2)

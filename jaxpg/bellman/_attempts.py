@@ -1,24 +1,51 @@
 """Evaluation by each solver in turn, until one certifies its answer. Not differentiable."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
-from jaxpg._status import Status, first_failure, status_unless
-from jaxpg._xla.batching import redo_where
+import jax
+from jaxtyping import Array
+
+from jaxpg._status import UNCERTIFIED, Status, first_failure, status_unless
+from jaxpg._xla.batching import Output, redo_where
 from jaxpg.bellman._equations import Equations
 from jaxpg.bellman._prepare import prepare
 from jaxpg.bellman._result import Result
 from jaxpg.chains._problem import Problem
 from jaxpg.chains.solvers import ChainSolver, choose_solvers
+from jaxpg.models._checks import is_traced
+
+_tried = jax.make_user_context((None, None))  # the slice of the solvers that a program holds
 
 
 def solve_frozen(criterion: type[Equations], given: Problem) -> Result:
-    first, *fallbacks = choose_solvers(given)
-    result = first.batched(partial(attempt, criterion, first), given)(given)
+    first, *fallbacks = choose_solvers(given)[slice(*_tried.value)]
+    solve = _without_state if _tried.value[0] else attempt
+    result = first.batched(partial(solve, criterion, first), given)(given)
     for solver in fallbacks:
-        needed = ~result.ok & (result.status != int(Status.INVALID_INPUT))
-        again = partial(_without_state, criterion, solver)
-        result = redo_where(needed, again, (given,), result, 4 * given.transitions.nbytes)
+        again, nbytes = partial(_without_state, criterion, solver), 4 * given.transitions.nbytes
+        result = redo_where(result.status == UNCERTIFIED, again, (given,), result, nbytes)
     return result
+
+
+def with_lazy_fallback(function: Callable[..., tuple[Output, Array]]) -> Callable[..., Output]:
+    """For a jitted function of one evaluation, which also returns its status.
+
+    A call without `jit` can look at that, so it compiles the later solvers only if it needs them.
+    """
+
+    def call(*arguments: Any) -> Output:
+        for solvers in () if is_traced(arguments) else ((0, 1), (1, None)):
+            with _tried(solvers):
+                output, status = function(*arguments)
+            if is_traced(status):
+                break
+            if int(status) != UNCERTIFIED:
+                return output
+        return function(*arguments)[0]
+
+    return call
 
 
 def attempt(criterion: type[Equations], solver: ChainSolver, given: Problem) -> Result:

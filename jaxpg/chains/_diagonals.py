@@ -4,16 +4,14 @@ Their products only shift vectors, which is several times faster than gathering 
 """
 
 import operator
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float
 
-from jaxpg._xla.products import iota, sum_of_terms, sum_over
+from jaxpg._xla.products import iota, shifted, sum_of_terms, sum_over
 from jaxpg.chains._sparse import SparseRows
 
 
@@ -33,11 +31,11 @@ class Diagonals:
 
     def __rmatmul__(self, vector: Array) -> Array:
         backward = [-band for band in self.bands]
-        return sum_of_terms(map(operator.mul, self.arriving, _shifted(vector, backward)))
+        return sum_of_terms(map(operator.mul, self.arriving, shifted(vector, backward)))
 
     def onward(self, vector: Array) -> list[tuple[Array, Array]]:
         """For each diagonal, its weights and the entries of `vector` that they lead to."""
-        return list(zip(self.diagonals, _shifted(vector, self.bands), strict=True))
+        return list(zip(self.diagonals, shifted(vector, self.bands), strict=True))
 
     def least_onward(self, labels: Array) -> Array:
         least = labels
@@ -63,13 +61,3 @@ def for_iteration(chain: SparseRows) -> SparseChain:
     diagonals = [sum_over(jnp.where(steps == band, chain.weights, 0), 1) for band in chain.bands]
     arriving = [jnp.roll(x, band) for x, band in zip(diagonals, chain.bands, strict=True)]
     return Diagonals(diagonals, arriving, chain.bands)
-
-
-def _shifted(vector: Array, bands: Sequence[int]) -> list[Array]:
-    """vector[s + band] for each band, and 0 beyond its ends."""
-    margin = max(map(abs, bands))
-    # XLA turns a fixed offset into padding, whose bounds checks make a product ten times slower.
-    offset = lax.optimization_barrier(jnp.int32(margin))
-    padded = jnp.zeros(len(vector) + 2 * margin, vector.dtype)
-    padded = lax.dynamic_update_slice(padded, vector, (offset,))
-    return [padded[margin + band : margin + band + len(vector)] for band in bands]

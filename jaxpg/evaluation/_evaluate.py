@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import jax
 from jaxtyping import Array
 
+from jaxpg.bellman._attempts import with_lazy_fallback
 from jaxpg.bellman._criterion import Criterion, time_steps
 from jaxpg.bellman._public import Evaluation
 from jaxpg.chains._problem import Problem
@@ -35,9 +36,11 @@ def evaluate(mdp: Model, pi: Any, criterion: Criterion) -> Evaluation:
     return _evaluate(mdp, policy_table(mdp, pi, steps=time_steps(criterion)), criterion)
 
 
+@with_lazy_fallback
 @jax.jit
-def _evaluate(mdp: Model, table: Array, criterion: Criterion) -> Evaluation:
-    return analyse(mdp, table, criterion).evaluation
+def _evaluate(mdp: Model, table: Array, criterion: Criterion) -> tuple[Evaluation, Array]:
+    evaluation = analyse(mdp, table, criterion).evaluation
+    return evaluation, evaluation.status
 
 
 def analyse(mdp: Model, table: Array, criterion: Criterion) -> Analysis:

@@ -11,6 +11,7 @@ from jaxtyping import Array
 
 from jaxpg._xla.tangents import nan_unless
 from jaxpg._xla.tracing import bounded_jit, traced
+from jaxpg.bellman._attempts import with_lazy_fallback
 from jaxpg.bellman._criterion import Criterion, time_steps
 from jaxpg.bellman._result import Result
 from jaxpg.evaluation._evaluate import Analysis, analyse
@@ -113,15 +114,18 @@ def differentiate(mdp: Model, table: Array, criterion: Criterion) -> tuple[Array
     return jax.grad(objective, has_aux=True)(table)
 
 
+@with_lazy_fallback
 @jax.jit
-def _by_theorem(mdp: Model, table: Array, criterion: Criterion) -> Array:
+def _by_theorem(mdp: Model, table: Array, criterion: Criterion) -> tuple[Array, Array]:
     analysis = analyse(mdp, table, criterion)
-    return table_weights(analysis, theorem_weights(analysis.result), table)
+    return table_weights(analysis, theorem_weights(analysis.result), table), analysis.result.status
 
 
+@with_lazy_fallback
 @jax.jit
-def _by_autodiff(mdp: Model, table: Array, criterion: Criterion) -> Array:
-    return differentiate(mdp, table, criterion)[0]
+def _by_autodiff(mdp: Model, table: Array, criterion: Criterion) -> tuple[Array, Array]:
+    gradient, analysis = differentiate(mdp, table, criterion)
+    return gradient, analysis.result.status
 
 
 @bounded_jit()

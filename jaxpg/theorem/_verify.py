@@ -14,6 +14,7 @@ from jaxpg._display import readable
 from jaxpg._xla.batching import in_chunks
 from jaxpg._xla.precision import in_float64
 from jaxpg._xla.tangents import with_tangent_of
+from jaxpg.bellman._attempts import with_lazy_fallback
 from jaxpg.bellman._criterion import Criterion
 from jaxpg.evaluation._evaluate import Analysis
 from jaxpg.models._model import Model
@@ -90,10 +91,11 @@ def verify(
     return Verification(autodiff, candidate, *verdict)
 
 
+@with_lazy_fallback
 @jax.jit(static_argnames=("own", "count"))
 def _both_sides(
     mdp: Model, output: Array, table: Array, criterion: Criterion, own: bool, count: int
-) -> tuple[Any, ...]:
+) -> tuple[tuple[Any, ...], Array]:
     by_autodiff, analysis = differentiate(mdp, table, criterion)
     by_theorem = table_weights(analysis, theorem_weights(analysis.result), table)
     problem = analysis.problem
@@ -105,7 +107,8 @@ def _both_sides(
     defined, *findings = check(
         *lax.stop_gradient((mdp, output, table, criterion, analysis, by_autodiff))
     )
-    return with_tangent_of(defined, by_autodiff).astype(output.dtype), by_theorem, *findings
+    defined = with_tangent_of(defined, by_autodiff).astype(output.dtype)
+    return (defined, by_theorem, *findings), analysis.result.status
 
 
 def _by_definition(

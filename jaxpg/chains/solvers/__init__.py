@@ -9,7 +9,7 @@ from jaxpg.chains.solvers._krylov import Krylov
 from jaxpg.chains.solvers._pivoted_gth import PivotedGTH
 from jaxpg.chains.solvers._power_iteration import PowerIteration
 
-__all__ = ["ChainSolver", "choose_solvers"]
+__all__ = ["GTH", "ChainSolver", "Krylov", "PivotedGTH", "PowerIteration", "choose_solvers"]
 
 
 def choose_solvers(problem: Problem) -> tuple[ChainSolver, ...]:

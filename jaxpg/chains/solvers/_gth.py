@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxpg._status import Status, status_unless
+from jaxpg._status import UNCERTIFIED, status_unless
 from jaxpg._xla.batching import Output, in_chunks
 from jaxpg._xla.products import (
     any_state,
@@ -148,7 +148,7 @@ def _solution(
         ok &= _has_clear_gradient(problem, occupancy, abs(advantages), sizes, error)
         if level is not None:
             ok &= _has_clear_values(problem, values, advantages, error + abs(level))
-        return status_unless(ok, Status.NOT_CONVERGED)
+        return status_unless(ok, UNCERTIFIED)
 
     return ChainSolution(
         offset=offset,
