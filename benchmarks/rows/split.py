@@ -1,4 +1,4 @@
-"""Nearly split chains under `Average`, which need the careful solver and defeat the plain one."""
+"""Nearly split chains under `Average`, which need pivoting and defeat the plain one."""
 
 from dataclasses import replace
 

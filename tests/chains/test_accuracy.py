@@ -126,7 +126,7 @@ def test_a_probability_too_small_for_float32_keeps_its_place_in_the_graph():
 @pytest.mark.slow
 @pytest.mark.parametrize("states", [13, 27, 75, 150])
 def test_every_method_in_one_batch(states):
-    """Members that need iteration, elimination and the careful solver, at awkward sizes."""
+    """Members that need iteration, elimination and pivoting, at awkward sizes."""
     families = ["dense", "birth-death", "nearly reducible"] * 3
     mdps, logits = stack(
         [draw(name, states, seed, np.float64) for seed, name in enumerate(families)]

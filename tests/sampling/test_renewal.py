@@ -28,7 +28,7 @@ def renewals(mdp):
 
 @pytest.mark.parametrize("x64", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_tied_states_renew_at_the_first_of_each_class(x64):
-    """One class takes the fast solver, and several the careful one."""
+    """One class takes plain elimination, and several need pivoting."""
     with jax.enable_x64(x64):
         for seed, classes in enumerate([1, 2, 3] * 4):
             found = renewals(SparseMDP(*rings(12, classes, seed)).to_dense())

@@ -25,7 +25,7 @@ def collectives(compiled):
 
 
 def problems(size):
-    """Member 1 is nearly split, so only one of the devices needs the careful solver."""
+    """Member 1 is nearly split, so only one of the devices needs pivoting."""
     random = np.random.default_rng(0)
     transitions = random.dirichlet(np.ones(3), (size, 3, 2))
     transitions[1] = (1 - 1e-13) * np.eye(3)[:, None] + 1e-13 * transitions[1]

@@ -125,7 +125,7 @@ def test_gradient_of_nested_vmaps():
 
 
 def test_results_do_not_depend_on_the_rest_of_the_batch():
-    """Many chunks, the last of them ragged, and more careful members than fit in one group."""
+    """Many chunks, the last of them ragged, and more nearly split members than fit in one group."""
     repeat = partial(jax.tree.map, lambda leaf: np.concatenate([leaf] * 2501))
     found = jax.jit(jax.vmap(jax.grad(objective)))(*repeat((ALL_LOGITS, MDPS, GAMMAS)))
     alone = [one_gradient(x, mdp, gamma) for (mdp, x), gamma in zip(CASES, GAMMAS, strict=True)]
