@@ -141,7 +141,8 @@ def mlp(
             )
         units = features.astype(first.dtype)
         for depth, layer in enumerate(params):
-            units = matmul(activation(units) if depth else units, layer["weights"]) + layer["bias"]
+            inputs = activation(units) if depth else units
+            units = matmul(inputs, layer["weights"]) + layer["bias"][None]
         return jax.nn.softmax(units)
 
     return policy

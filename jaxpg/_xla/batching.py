@@ -11,9 +11,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import custom_vmap
+from jax.export import is_symbolic_dim
 from jaxtyping import Array, Bool
 
 from jaxpg._xla import tuned
+from jaxpg._xla.promotion import jit, with_promotion
 
 Output = TypeVar("Output")
 Cut = Callable[[Array], Array]
@@ -34,11 +36,14 @@ def in_chunks(
     """
     if not tuned.value:
         return function
-    function = jax.jit(function)
+    function = jit(function)
     chunked = custom_vmap(function)
 
     @chunked.def_vmap
     def rule(size: int, batched: Any, *arguments: Any) -> tuple[Any, Any]:
+        if is_symbolic_dim(size):
+            return _unchunked(function, batched, size, arguments)
+
         def run(chunk: int, *arguments: Any) -> Any:
             def compute(start: Any) -> Any:
                 cut = partial(
@@ -71,13 +76,13 @@ def in_chunks(
 
 def with_lanes(function: Callable[..., Output]) -> Callable[..., Output]:
     """`function`, except that `vmap` hands it the batch as one more last axis on every array."""
+    function = with_promotion(function)
     laned = custom_vmap(function)
 
     @laned.def_vmap
     def rule(size: int, batched: Any, *arguments: Any) -> tuple[Any, Any]:
-        if size < FEWEST_LANES:
-            results = _mapped(function, batched, size)(*arguments)
-            return results, jax.tree.map(lambda _: True, results)
+        if is_symbolic_dim(size) or size < FEWEST_LANES:
+            return _unchunked(function, batched, size, arguments)
         results = laned(*jax.tree.map(partial(_batch_last, size), tuple(batched), arguments))
         return jax.tree.map(_batch_first, results), jax.tree.map(lambda _: True, results)
 
@@ -96,7 +101,7 @@ def redo_where(
     Under `vmap` a plain `lax.cond` would run `function` on every member. Here the members that
     need it are gathered into groups, and the others cost nothing.
     """
-    function = jax.jit(function)
+    function = jit(function)
 
     def plain(needed: Array, arguments: Any, results: Any) -> Any:
         return lax.cond(needed, lambda: function(*arguments), lambda: results)
@@ -105,6 +110,9 @@ def redo_where(
 
     @redo.def_vmap
     def rule(size: int, batched: Any, needed: Array, arguments: Any, results: Any) -> Any:
+        if is_symbolic_dim(size):
+            return _unchunked(plain, batched, size, (needed, arguments, results))
+
         def run(group: int, needed: Array, arguments: Any, results: Any) -> Any:
             def redo_group(state: Any) -> Any:
                 # With few left, the group is filled with an index past the end, which is dropped.
@@ -207,6 +215,11 @@ def _select(cut: Cut, batched: Any, arguments: Any) -> Any:
     return jax.tree.map(
         lambda has_axis, array: cut(array) if has_axis else array, tuple(batched), tuple(arguments)
     )
+
+
+def _unchunked(function: Callable[..., Any], batched: Any, size: Any, arguments: Any) -> Any:
+    results = _mapped(function, batched, size)(*arguments)
+    return results, jax.tree.map(lambda _: True, results)
 
 
 def _mapped(function: Callable[..., Any], batched: Any, size: int) -> Any:

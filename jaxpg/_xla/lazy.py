@@ -14,6 +14,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array
 
+from jaxpg._xla.promotion import with_promotion
+
 Flat = Callable[..., list[Array]]
 
 
@@ -28,6 +30,7 @@ def lazy_jvp(function: Callable[..., Any], primals: Any, tangents: Any, like: An
     moving = {i: x for i, x in enumerate(structure.flatten_up_to(tangents)) if not is_zero(x)}
     places, count = tuple(moving), len(leaves)
 
+    @with_promotion
     def flat(*leaves: Array) -> list[Array]:
         return jax.tree.leaves(function(*structure.unflatten(leaves)))
 

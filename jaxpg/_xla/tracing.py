@@ -10,7 +10,7 @@ import math
 import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from functools import lru_cache, partial, wraps
+from functools import lru_cache, wraps
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 from jax.tree_util import Partial
 
 from jaxpg._xla.closures import Opaque, contents
+from jaxpg._xla.promotion import jit, with_promotion
 
 KEPT = 64  # programs for each compiled function; the least recently used is dropped
 OWN_FOLDERS = (f"{Path(jax.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}")
@@ -41,7 +42,7 @@ def bounded_jit(**options: Any) -> Callable[[Callable[..., Any]], Callable[..., 
     """`jax.jit`, which keeps programs for only the last `KEPT` structures of its arguments."""
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
-        compiled = lru_cache(KEPT)(lambda _: jax.jit(partial(function), **options))
+        compiled = lru_cache(KEPT)(lambda _: jit(function, **options))
         return wraps(function)(lambda *given: compiled(jax.tree.structure(given))(*given))
 
     return decorate
@@ -120,6 +121,7 @@ class Program:
         return jax.tree.unflatten(self.structure, [values[place] for place in self.outputs])
 
 
+@with_promotion
 def _bind(primitive: Any, parameters: dict[str, Any], operands: Sequence[Any]) -> Any:
     return primitive.bind(*operands, **primitive.get_bind_params(parameters))
 

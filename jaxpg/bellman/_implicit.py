@@ -16,6 +16,7 @@ from jaxtyping import Array
 from jaxpg._xla.batching import redo_where
 from jaxpg._xla.lazy import is_zero, lazy_jvp
 from jaxpg._xla.products import sum_over
+from jaxpg._xla.promotion import with_promotion
 from jaxpg._xla.tangents import adjoint_constant, tangent_only, with_tangent_of
 from jaxpg.bellman._attempts import attempt
 from jaxpg.bellman._equations import Equations, Held
@@ -40,6 +41,7 @@ def _fields(criterion: type[Equations], given: Problem, frozen: Result) -> dict[
     return fields | {"q_tangent": 0 * frozen.advantages}
 
 
+@with_promotion
 def _fields_jvp(criterion: type[Equations], primals: Any, tangents: Any) -> Any:
     fields, (given, frozen), by_pi = _fields(criterion, *primals), primals, tangents[0].pi
     changes = lazy_jvp(partial(_moving, criterion), primals, tangents, like=fields)

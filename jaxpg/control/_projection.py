@@ -5,7 +5,10 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from jaxpg._xla.promotion import with_promotion
 
+
+@with_promotion
 def project_simplex(table: Any, mask: Any = True) -> Array:
     """The nearest table whose rows are distributions, with zeros where `mask` is false.
 

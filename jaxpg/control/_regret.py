@@ -3,10 +3,10 @@
 from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from jaxpg._xla.promotion import jit
 from jaxpg._xla.tangents import nan_unless
 from jaxpg.bellman._criterion import Comparison, Criterion, time_steps
 from jaxpg.control._solve import solve
@@ -30,7 +30,7 @@ def regret(mdp: Model, pi: Any, criterion: Criterion) -> Array:
     return _regret(mdp, policy_table(mdp, pi, steps=time_steps(criterion)), criterion)
 
 
-@jax.jit
+@jit
 def _regret(mdp: Model, table: Array, criterion: Criterion) -> Array:
     best, (own, problem, *_) = solve(mdp, criterion), analyse(mdp, table, criterion)
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from jaxpg._xla.promotion import jit, with_promotion
 from jaxpg._xla.tangents import nan_unless
 from jaxpg.bellman._criterion import Criterion, time_steps
 from jaxpg.bellman._greedy import TIE, relative_returns, respond_by_time
@@ -44,7 +45,7 @@ def solve(mdp: Model, criterion: Criterion) -> Solution:
     return _solve(mdp, criterion, widen=None)
 
 
-@jax.jit(static_argnames="widen")
+@jit(static_argnames="widen")
 def _solve(mdp: Model, criterion: Criterion, widen: bool | None) -> Solution:
     found = _search(*lax.stop_gradient((mdp, criterion)), widen)
     numbers = _stationary_in_policy(mdp, criterion, found._replace(**_UNSET))
@@ -75,6 +76,7 @@ def _stationary_in_policy(mdp: Model, criterion: Criterion, found: Solution) -> 
 
 
 @_stationary_in_policy.defjvp
+@with_promotion
 def _stationary_in_policy_jvp(primals: Any, tangents: Any) -> tuple[Solution, Solution]:
     # Through this call, higher derivatives see the policy move.
     found = _stationary_in_policy(*primals)

@@ -9,6 +9,7 @@ from jax import lax
 from jax.tree_util import Partial
 from jaxtyping import Array
 
+from jaxpg._xla.promotion import jit
 from jaxpg._xla.tracing import bounded_jit, traced
 from jaxpg.bellman._criterion import Criterion, time_steps
 from jaxpg.critics._descent import Descent, Loss, spoilt, start_descent
@@ -82,7 +83,7 @@ def critic_gradient(
     return pull_back(_by_critic(mdp, table, criterion, values))
 
 
-@jax.jit
+@jit
 def _by_critic(mdp: Model, table: Array, criterion: Criterion, values: Array) -> Array:
     analysis = analyse(mdp, table, criterion)
     visits = regression(analysis)[0][..., None]
@@ -112,7 +113,7 @@ class _Fit(NamedTuple):
         return Loss(Partial(_Fit.error, self))
 
 
-@jax.jit(static_argnames="target")
+@jit(static_argnames="target")
 def _pose(mdp: Model, table: Array, criterion: Criterion, target: str) -> tuple[Array, ...]:
     analysis = analyse(mdp, table, criterion)
     live, result = analysis.problem.live, analysis.result

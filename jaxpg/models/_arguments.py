@@ -9,6 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from jaxpg._xla.promotion import with_promotion
 from jaxpg.models._alignment import Axis, aligned, axes_of, flags_states
 from jaxpg.models._checks import (
     as_numbers,
@@ -30,6 +31,7 @@ from jaxpg.models._terminal_rewards import (
 Shape = tuple[int, ...]
 
 
+@with_promotion
 def stored_arrays(
     transitions: Any,
     rewards: Any,
@@ -122,6 +124,7 @@ def start_distribution(
     return checked_distributions("initial", initial, _axes(lead, "state"), dtype)
 
 
+@with_promotion
 def terminal_flags(terminal: Any, lead: Shape, states: int, names: Any = None) -> Any:
     if flags_states(terminal, states):
         terminal = aligned("terminal", terminal, Axis("state", states, names), partial=True)

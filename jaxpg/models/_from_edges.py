@@ -5,6 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from jaxpg._xla.promotion import with_promotion
 from jaxpg.models._checks import as_numbers, check_count, float_dtype, is_traced, namespace, refuse
 from jaxpg.models._packing import Overflow, as_floats, check_whole, own_states, tail_sums
 
@@ -15,6 +16,7 @@ TAIL_COST = 4
 FREE_ENTRIES = 2**16
 
 
+@with_promotion
 def pack(
     state: Any, action: Any, successor: Any, probability: Any, reward: Any, shape: Any
 ) -> tuple[Any, ...]:

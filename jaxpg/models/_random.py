@@ -10,6 +10,7 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Int
 
+from jaxpg._xla.promotion import jit
 from jaxpg.models._arguments import start_distribution
 from jaxpg.models._checks import check_count, is_traced
 from jaxpg.models._mdp import MDP
@@ -76,7 +77,7 @@ def _checked(
     return None if flat else concentration, start, actions, branching
 
 
-@jax.jit(static_argnames=("actions", "branching"))
+@jit(static_argnames=("actions", "branching"))
 def _draw(key: Array, concentration: Any, initial: Array, actions: int, branching: int) -> MDP:
     (states,), dtype = initial.shape, initial.dtype
     shape = (states, actions, branching)
@@ -88,7 +89,7 @@ def _draw(key: Array, concentration: Any, initial: Array, actions: int, branchin
     return MDP(rows, _uniform(reward_key, shape[:2], dtype), initial)
 
 
-@jax.jit(static_argnames=("actions", "branching"))
+@jit(static_argnames=("actions", "branching"))
 def _draw_sparse(
     key: Array, concentration: Any, initial: Array, actions: int, branching: int
 ) -> SparseMDP:

@@ -9,6 +9,7 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxpg._xla.products import one_hot_argmax, screened, sum_over, vector_sum
+from jaxpg._xla.promotion import with_promotion
 from jaxpg.chains._transitions import row_tolerance
 from jaxpg.models._alignment import aligned_policy
 from jaxpg.models._checks import (
@@ -36,6 +37,7 @@ def check_single(mdp: "Model") -> None:
         )
 
 
+@with_promotion
 def policy_table(mdp: "Model", pi: Any, *, steps: int | None = None, name: str = "pi") -> Any:
     """Probabilities `[S, A]`, or `[steps, S, A]`, from probabilities or integer actions."""
     check_single(mdp)
@@ -78,6 +80,7 @@ def _shares(weights: Array, mass: Array) -> Array:
 
 
 @_shares.defjvp
+@with_promotion
 def _shares_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
     """The likeliest action loses what the others gain, which is accurate however small they are."""
     pi, (change, growth) = _shares(*primals), tangents

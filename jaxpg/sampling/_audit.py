@@ -10,6 +10,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
 from jaxpg._display import readable
+from jaxpg._xla.promotion import jit
 from jaxpg._xla.tracing import bounded_jit, traced
 from jaxpg.bellman._criterion import Criterion
 from jaxpg.models._checks import as_numbers, check_count, float_dtype, is_traced, refuse
@@ -102,7 +103,7 @@ def draw_moments(
 ) -> Moments:
     mdp, policy, params, criterion = problem
     check_function("estimator", estimator)
-    samples, ignored = check_count("samples", samples), flat(exact) * up_to_scale
+    samples, ignored = check_count("samples", samples), flat(exact) * int(up_to_scale)
     sample = traced(partial(_sample, estimator, policy), key, mdp, params, criterion)
     width = block_width(samples, ignored.size + jnp.size(policy(params)))
     return _draw_moments(key, mdp, params, criterion, ignored, sample, samples, width)
@@ -159,10 +160,10 @@ def given_moments(gradients: Any, exact: Params, up_to_scale: bool) -> Moments:
                 ("sample", "entry"),
                 lambda _, at: f"gradients{at} is not finite; correct the code that made it.",
             )
-    return _given_moments(arrays, flat(exact) * up_to_scale)
+    return _given_moments(arrays, flat(exact) * int(up_to_scale))
 
 
-@jax.jit
+@jit
 def _given_moments(arrays: list[Array], ignored: Array) -> Moments:
     def draw(indices: Array) -> Array:
         rows = [array[indices].reshape(len(indices), -1) for array in arrays]
@@ -191,7 +192,7 @@ def judge(
     return _judge(moments, exact, up_to_scale, tolerance, alpha)
 
 
-@jax.jit
+@jit
 def _judge(
     moments: Moments, exact: Params, up_to_scale: bool, tolerance: float, alpha: float
 ) -> Audit:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from jaxpg._xla.promotion import jit
 from jaxpg.bellman._criterion import Criterion
 from jaxpg.criteria import Average
 from jaxpg.models._checks import check_count
@@ -89,7 +90,7 @@ def _estimator(sample: Callable[..., Array], options: Callable[[Any], Update]) -
     return estimate
 
 
-@jax.jit(static_argnames=("episodes", "window"))
+@jit(static_argnames=("episodes", "window"))
 def _by_episodes(
     key: Array,
     mdp: Model,
@@ -105,7 +106,7 @@ def _by_episodes(
     return setting.in_table(weights + setting.choice_of_class(), ok)
 
 
-@jax.jit(static_argnames="states")
+@jit(static_argnames="states")
 def _by_states(
     key: Array, mdp: Model, table: Array, criterion: Criterion, update: Update, states: int
 ) -> Array:

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from jaxpg._xla.promotion import jit
 from jaxpg.bellman._criterion import Criterion
 from jaxpg.criteria import Discounted
 from jaxpg.evaluation._evaluate import analyse
@@ -49,7 +49,7 @@ def expected_gradient(
     return pull_back(_expected(mdp, table, criterion, update))
 
 
-@jax.jit
+@jit
 def _expected(mdp: Model, table: Array, criterion: Criterion, update: Update) -> Array:
     setting = Setting(mdp, table, criterion, update)
     weights, ok = _limited(setting, setting.limit) if setting.limit else _unlimited(setting)

@@ -15,6 +15,7 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
+from jaxpg._xla.promotion import jit
 from jaxpg.bellman._criterion import Criterion
 from jaxpg.models._checks import is_traced
 from jaxpg.models._model import Model
@@ -69,12 +70,12 @@ def _linear(mdp: Model, table: Array, tangents: Array, criterion: Criterion) -> 
     return mdp, lambda steps: table + tangents @ steps, steps, criterion
 
 
-@jax.jit
+@jit
 def _whole_variance(mdp: Model, table: Array, tangents: Array, criterion: Criterion) -> Array:
     return reinforce_variance(*_linear(mdp, table, tangents, criterion), baseline="exact")
 
 
-@jax.jit(static_argnames=("episodes", "samples"))
+@jit(static_argnames=("episodes", "samples"))
 def _common_variance(
     mdp: Model, table: Array, tangents: Array, criterion: Criterion, episodes: int, samples: int
 ) -> Array:

@@ -8,6 +8,7 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxpg._display import readable
+from jaxpg._xla.promotion import jit
 from jaxpg._xla.tangents import nan_unless
 from jaxpg.models._checks import check_count
 from jaxpg.models._model import Model
@@ -64,7 +65,7 @@ def rollout(
     return _rollout(key, mdp, policy_table(mdp, pi, steps=limit), steps, limit, bool(restart))
 
 
-@jax.jit(static_argnames=("steps", "limit", "restart"))
+@jit(static_argnames=("steps", "limit", "restart"))
 def _rollout(
     key: Array, mdp: Model, table: Array, steps: int, limit: int, restart: bool
 ) -> Rollout:

@@ -17,6 +17,7 @@ from jax.scipy.special import betainc, ndtri
 from jaxtyping import Array
 
 from jaxpg._xla.products import matmul
+from jaxpg._xla.promotion import jit
 
 SKETCH = 256  # longer gradients are hashed to this length, which nearly keeps distances
 FEWEST = 30  # samples, below which nothing is concluded
@@ -105,7 +106,7 @@ def gather(draw: Callable[[Array], Array], samples: int, width: int, ignored: Ar
     return Moments(centre + unit * shift, variance, unit, covariance, skew, freedom, count)
 
 
-@jax.jit
+@jit
 def compare(moments: Moments, target: Array, up_to_scale: Array | bool, alpha: float) -> Verdict:
     """Test whether the mean is `target`, or some positive multiple of it."""
     mean, target = sketched(moments.mean / moments.unit), sketched(target / moments.unit)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.tree_util import Partial
 from jaxtyping import Array
 
+from jaxpg._xla.promotion import jit
 from jaxpg._xla.tangents import nan_unless
 from jaxpg._xla.tracing import bounded_jit, traced
 from jaxpg.bellman._attempts import with_lazy_fallback
@@ -115,14 +116,14 @@ def differentiate(mdp: Model, table: Array, criterion: Criterion) -> tuple[Array
 
 
 @with_lazy_fallback
-@jax.jit
+@jit
 def _by_theorem(mdp: Model, table: Array, criterion: Criterion) -> tuple[Array, Array]:
     analysis = analyse(mdp, table, criterion)
     return table_weights(analysis, theorem_weights(analysis.result), table), analysis.result.status
 
 
 @with_lazy_fallback
-@jax.jit
+@jit
 def _by_autodiff(mdp: Model, table: Array, criterion: Criterion) -> tuple[Array, Array]:
     gradient, analysis = differentiate(mdp, table, criterion)
     return gradient, analysis.result.status
@@ -133,6 +134,6 @@ def _compiled_table(policy: Partial, params: Params) -> Array:
     return policy(params)
 
 
-@jax.jit
+@jit
 def _pulled_back(policy: Partial, params: Params, weights: Array) -> tuple[Params]:
     return jax.vjp(policy, params)[1](weights)

@@ -13,6 +13,7 @@ from jaxtyping import Array
 from jaxpg._display import readable
 from jaxpg._xla.batching import in_chunks
 from jaxpg._xla.precision import in_float64
+from jaxpg._xla.promotion import jit
 from jaxpg._xla.tangents import with_tangent_of
 from jaxpg.bellman._attempts import with_lazy_fallback
 from jaxpg.bellman._criterion import Criterion
@@ -92,7 +93,7 @@ def verify(
 
 
 @with_lazy_fallback
-@jax.jit(static_argnames=("own", "count"))
+@jit(static_argnames=("own", "count"))
 def _both_sides(
     mdp: Model, output: Array, table: Array, criterion: Criterion, own: bool, count: int
 ) -> tuple[tuple[Any, ...], Array]:
@@ -161,7 +162,7 @@ def _term_sizes(analysis: Analysis, own: bool) -> Array:
     return jnp.broadcast_to(sizes[..., None], result.advantages.shape)
 
 
-@jax.jit(static_argnames="states")
+@jit(static_argnames="states")
 def _judge(
     autodiff: Params,
     candidate: Params,

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from functools import partial
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -210,3 +211,28 @@ def test_the_accelerator_branches_give_the_same_results(states, monkeypatch):
         jax.clear_caches()
     expected = np.linalg.solve(np.eye(states) - 0.99 * transitions[:, :, 0], rewards[..., :1])
     np.testing.assert_allclose(found, expected[..., 0], rtol=1e-12)
+
+
+@pytest.mark.slow
+def test_export_with_a_symbolic_batch():
+    (size,) = jax.export.symbolic_shape("size")
+    batch = (ALL_LOGITS, MDPS, GAMMAS)
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct((size, *x.shape[1:]), x.dtype), batch)
+    exported = jax.export.export(jax.jit(jax.vmap(jax.grad(objective))))(*shapes)
+    expected = [one_gradient(x, mdp, gamma) for (mdp, x), gamma in zip(CASES, GAMMAS, strict=True)]
+    assert_allclose(exported.call(*batch), expected, rtol=1e-9, atol=1e-12)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("criterion", [jaxpg.Total(0.1), jaxpg.Horizon(3, 0.9, 0.1)], ids=str)
+def test_the_strict_modes(criterion):
+    def job(transitions, logits):
+        mdp = jaxpg.MDP(transitions, transitions, 0, logits < 9, [3], terminal_rewards="ignored")
+        setting = (mdp, jax.nn.softmax, logits, criterion)
+        by_model = jax.grad(lambda mdp: jaxpg.solve(mdp, criterion).values.sum())(mdp)
+        sampled = jaxpg.estimators.reinforce()(jax.random.key(0), *setting)
+        return by_model.rewards, jaxpg.verify(*setting).autodiff, sampled
+
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        found = jax.eval_shape(jax.vmap(job), MDPS.transitions, ALL_LOGITS)
+    chex.assert_trees_all_equal_shapes_and_dtypes(found, (ALL_LOGITS,) * 3)
