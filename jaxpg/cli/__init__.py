@@ -10,7 +10,7 @@ import typer
 
 from jaxpg.cli._evaluate import evaluate
 from jaxpg.cli._optimize import optimize
-from jaxpg.cli._options import with_shared_flags
+from jaxpg.cli._options import as_command
 from jaxpg.cli._output import printable
 from jaxpg.cli._solve import solve
 from jaxpg.cli._verify import verify
@@ -33,7 +33,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 for command in (verify, evaluate, solve, optimize):
-    app.command()(with_shared_flags(command))
+    app.command()(as_command(command))
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

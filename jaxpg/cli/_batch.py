@@ -2,17 +2,19 @@
 
 import hashlib
 import math
-from typing import Any
+from dataclasses import dataclass
+from typing import Annotated, Any
 
 import jax
 import numpy as np
+from typer import Option
 
 from jaxpg.bellman._criterion import Criterion, time_steps
 from jaxpg.cli import _inputs as inputs
-from jaxpg.cli._devices import chosen_devices
+from jaxpg.cli._devices import chosen_devices, devices_option
 from jaxpg.cli._inputs import RandomModels
-from jaxpg.cli._options import Flags
-from jaxpg.cli._sweep import Batch
+from jaxpg.cli._options import Flags, count
+from jaxpg.cli._sweep import Batch, Family
 from jaxpg.criteria import Average, Discounted
 from jaxpg.models._model import Model
 
@@ -24,28 +26,39 @@ SPREAD = 8
 HUGE = 100_000  # states, from which one check takes seconds
 
 
-def chosen_batch(flags: Flags) -> Batch:
-    entropy, first = flags["entropy"], flags["first"]
+@dataclass
+class BatchFlags(Flags):
+    batch: Annotated[
+        int | None, count(1, "How many to check; by default 10,000, or fewer if they are large.")
+    ] = None
+    policy: Annotated[Family, Option(help="The class of the random policies.")] = "softmax"
+    first: Annotated[int, count(0, "The number of the first member of the batch.")] = 0
+    chunk: Annotated[int | None, count(1, "How many each device holds in memory at once.")] = None
+    devices: Annotated[int | None, devices_option()] = None
+
+
+def chosen_batch(flags: BatchFlags) -> Batch:
+    entropy, first = flags.entropy, flags.first
     criteria = inputs.chosen_criteria(flags)
     criteria = criteria or [Discounted(inputs.DEFAULT_GAMMA, entropy), Average(entropy)]
     models = inputs.chosen_models(flags)
-    size = flags["batch"] or _default_size(models, criteria[0])
+    size = flags.batch or _default_size(models, criteria[0])
     shared, each = _bytes_needed(flags, models, criteria)
     budget = CPU_CHUNK_BYTES if jax.default_backend() == "cpu" else ACCELERATOR_CHUNK_BYTES
     chunks = SPREAD * math.ceil(size / max(budget // each, 1) / SPREAD)
-    chunk = flags["chunk"] or math.ceil(size / chunks)
+    chunk = flags.chunk or math.ceil(size / chunks)
     inputs.check_room(models, shared + each)
     inputs.check_room(models, shared + chunk * each, "a smaller --batch or --chunk")
     members = range(first, first + size)
-    return Batch(models, flags["policy"], criteria, flags["seed"], members, chunk)
+    return Batch(models, flags.policy, criteria, flags.seed, members, chunk)
 
 
-def devices_for(flags: Flags, batch: Batch, chunks: int) -> tuple[Any, ...]:
+def devices_for(flags: BatchFlags, batch: Batch, chunks: int) -> tuple[Any, ...]:
     shared, each = _bytes_needed(flags, batch.models, batch.criteria)
-    return chosen_devices(flags["devices"], chunks, shared + batch.chunk * each)
+    return chosen_devices(flags.devices, chunks, shared + batch.chunk * each)
 
 
-def settings(flags: Flags, batch: Batch) -> dict[str, Any]:
+def settings(flags: BatchFlags, batch: Batch) -> dict[str, Any]:
     """What hosts must agree on. A model is known by its numbers, since its path may differ."""
     digest = hashlib.sha256()
     for leaf in jax.tree.leaves(batch.models):
@@ -53,7 +66,10 @@ def settings(flags: Flags, batch: Batch) -> dict[str, Any]:
     is_random = isinstance(batch.models, RandomModels)
     return {
         "JAX's version": jax.__version__,
-        **{f"--{name}": flags[name] for name in ("processes", "dtype", "policy", "seed", "first")},
+        **{
+            f"--{name}": getattr(flags, name)
+            for name in ("processes", "dtype", "policy", "seed", "first")
+        },
         "the criterion": " and ".join(map(repr, batch.criteria)),
         "the model": repr(batch.models) if is_random else f"hash {digest.hexdigest()[:12]}",
         "--batch": len(batch.members),
@@ -69,7 +85,7 @@ def _default_size(models: Model | RandomModels, criterion: Criterion) -> int:
 
 
 def _bytes_needed(
-    flags: Flags, models: Model | RandomModels, criteria: list[Criterion]
+    flags: BatchFlags, models: Model | RandomModels, criteria: list[Criterion]
 ) -> tuple[int, int]:
     """What the members of a chunk share, and what each one adds."""
     model = inputs.model_bytes(models, flags)

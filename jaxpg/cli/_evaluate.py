@@ -1,5 +1,6 @@
 """`jaxpg evaluate`."""
 
+from dataclasses import dataclass
 from typing import Annotated
 
 import jax
@@ -11,21 +12,21 @@ from jaxpg.cli import _output as report
 from jaxpg.cli import _pictures as pictures
 from jaxpg.cli._decisions import compare, conditioned
 from jaxpg.cli._inputs import one_problem, pays_nothing
-from jaxpg.cli._options import Flags, GridShape, OutputFile
+from jaxpg.cli._options import ResultFlags
 from jaxpg.cli._policy import chosen_policy, masked_mass
 from jaxpg.cli._tables import print_findings, print_occupancy, print_policy
 
 
-def evaluate(
-    flags: Flags,
+@dataclass
+class EvaluateFlags(ResultFlags):
     policy: Annotated[
         str,
         Option("--policy", metavar="POLICY", help="A file, one action, or new=run,worn=repair."),
-    ] = "uniform",
-    gap: Annotated[bool, Option(help="Compare with the optimum, which takes longer.")] = True,
-    output: OutputFile = None,
-    grid: GridShape = None,
-) -> int:
+    ] = "uniform"
+    gap: Annotated[bool, Option(help="Compare with the optimum, which takes longer.")] = True
+
+
+def evaluate(flags: EvaluateFlags) -> int:
     """Find the value of a policy, and the decisions that matter most.
 
     A policy's .csv has the columns state and action, and optionally probability. It may also be
@@ -42,23 +43,23 @@ def evaluate(
     """
     mdp, criterion = one_problem(flags)
     shape = pictures.grid_shape(flags, mdp)
-    given = chosen_policy(flags, mdp, criterion)
+    given = chosen_policy(flags.policy, flags, mdp, criterion)
     pi, removed = conditioned(mdp, given), masked_mass(mdp, given)
-    gap = gap and not pays_nothing(flags)
+    gap = flags.gap and not pays_nothing(flags)
     with report.progress("Evaluating"):
         result = jax.device_get(jaxpg.evaluate(mdp, pi, criterion))
         comparison = compare(mdp, pi, criterion, result) if gap and result.ok else None
     best = comparison.best if comparison else None
-    facts = report.setting(flags, mdp, criterion) | {"policy": policy}
+    facts = report.setting(flags, mdp, criterion) | {"policy": flags.policy}
     fields = result._asdict() | (export.comparison_fields(comparison) if comparison else {})
     reported = export.as_reported(
         mdp, fields | {"masked_mass": removed} | export.observations(flags)
     )
-    if result.ok and output:
-        export.write_result(flags["output"], mdp, reported | {"policy": pi}, best)
-    if result.ok and flags["plot"]:
-        pictures.draw_policy(flags, mdp, shape, pi, result, best and best.solution)
-    if flags["json"]:
+    if result.ok and flags.output:
+        export.write_result(flags.output, mdp, reported | {"policy": pi}, best)
+    if result.ok and flags.plot:
+        pictures.draw_policy(flags.plot, mdp, shape, pi, result, best and best.solution)
+    if flags.json:
         ranked = {"decisions": export.named_decisions(mdp, pi, comparison)} if comparison else {}
         report.print_json(facts | reported | ranked)
     elif pays_nothing(flags):

@@ -35,7 +35,7 @@ def comparison_fields(comparison: Comparison) -> Fields:
 
 
 def observations(flags: Flags) -> Fields:
-    counts = flags["findings"].counts
+    counts = flags.findings.counts
     return {} if counts is None else {"observations": counts}
 
 
@@ -71,11 +71,12 @@ def _labels(names: Sequence[str] | None, numbers: Any) -> list[Any]:
     return [int(number) if names is None else names[number] for number in numbers]
 
 
-def write_result(path: Path, mdp: Model, fields: Fields, best: Optimum | None) -> None:
+def write_result(name: str, mdp: Model, fields: Fields, best: Optimum | None) -> None:
     """`fields` are from `as_reported`, and hold the table `policy`."""
+    path = Path(name).expanduser()
     with replacing(path) as file:
         if path.suffix.lower() == ".npz":
-            arrays = {name: value for name, value in fields.items() if value is not None}
+            arrays = {key: value for key, value in fields.items() if value is not None}
             np.savez_compressed(file, allow_pickle=False, **arrays)
         else:
             separator = "\t" if path.suffix.lower() == ".tsv" else ","

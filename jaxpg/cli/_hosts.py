@@ -7,25 +7,40 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from jaxpg.cli._options import Flags
+from typer import Option
+
+from jaxpg.cli._options import Flags, count
 
 COURIER = Path(__file__).with_name("_courier.py")
 PLACE_FLAGS = ("coordinator", "processes", "process")
 FAREWELL_SECONDS = 5
+DAY = 24 * 3600
+
+
+@dataclass
+class HostFlags(Flags):
+    coordinator: Annotated[
+        str | None, Option(metavar="HOST:PORT", help="To span hosts: where process 0 is.")
+    ] = None
+    processes: Annotated[int | None, count(1, "To span hosts: how many there are.")] = None
+    process: Annotated[int | None, count(0, "To span hosts: which this is, from 0.")] = None
+    timeout: Annotated[int, count(1, "Seconds that hosts wait to meet.", most=DAY)] = 60
+    heartbeat: Annotated[int, count(2, "Seconds of silence that mean a dead host.", most=DAY)] = 20
 
 
 class Hosts:
     """Process `number` of `count`. With no courier, it is alone."""
 
-    def __init__(self, flags: Flags, courier: subprocess.Popen[str] | None = None) -> None:
-        self.count, self.number = flags["processes"] or 1, flags["process"] or 0
+    def __init__(self, flags: HostFlags, courier: subprocess.Popen[str] | None = None) -> None:
+        self.count, self.number = flags.processes or 1, flags.process or 0
         self._courier = courier
         self._trouble = (
-            f"the {self.count} processes did not meet at {flags['coordinator']} within "
-            f"{flags['timeout']} s; start each once, with its own --process and the same "
+            f"the {self.count} processes did not meet at {flags.coordinator} within "
+            f"{flags.timeout} s; start each once, with its own --process and the same "
             "--coordinator and --processes, or raise --timeout."
         )
 
@@ -74,15 +89,15 @@ class Hosts:
 
 
 @contextmanager
-def joined(flags: Flags) -> Iterator[Hosts]:
+def joined(flags: HostFlags) -> Iterator[Hosts]:
     """The processes that the flags name. They meet at their first exchange."""
     _check_flags(flags)
-    if flags["coordinator"] is None:
+    if flags.coordinator is None:
         yield Hosts(flags)
         return
-    if flags["process"] == 0:
-        _check_can_listen(flags["coordinator"])
-    values = [str(flags[name]) for name in (*PLACE_FLAGS, "timeout", "heartbeat")]
+    if flags.process == 0:
+        _check_can_listen(flags.coordinator)
+    values = [str(getattr(flags, name)) for name in (*PLACE_FLAGS, "timeout", "heartbeat")]
     # Without -P, the courier's folder would come first on its import path.
     courier = subprocess.Popen(
         [sys.executable, "-P", COURIER, *values],
@@ -101,20 +116,20 @@ def joined(flags: Flags) -> Iterator[Hosts]:
         courier.wait()
 
 
-def _check_flags(flags: Flags) -> None:
-    missing = [f"--{name}" for name in PLACE_FLAGS if flags[name] is None]
+def _check_flags(flags: HostFlags) -> None:
+    missing = [f"--{name}" for name in PLACE_FLAGS if getattr(flags, name) is None]
     if len(missing) == len(PLACE_FLAGS):
         return
     if missing:
         raise ValueError(f"a run on several hosts also needs {' and '.join(missing)}.")
-    if flags["process"] >= flags["processes"]:
+    if flags.process >= flags.processes:
         raise ValueError(
-            f"--process is {flags['process']}; give a number from 0 to {flags['processes'] - 1}."
+            f"--process is {flags.process}; give a number from 0 to {flags.processes - 1}."
         )
-    found = re.fullmatch(r"(?:[\w.-]+|\[[0-9a-fA-F:]+\]):([0-9]{1,5})", flags["coordinator"])
+    found = re.fullmatch(r"(?:[\w.-]+|\[[0-9a-fA-F:]+\]):([0-9]{1,5})", flags.coordinator)
     if not (found and 0 < int(found[1]) < 2**16):
         raise ValueError(
-            f"--coordinator is {flags['coordinator']!r}; give the address of process 0 and a free "
+            f"--coordinator is {flags.coordinator!r}; give the address of process 0 and a free "
             "port, as HOST:PORT."
         )
 

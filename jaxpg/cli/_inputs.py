@@ -46,29 +46,29 @@ def member_keys(seed: Any, member: Any) -> Array:
 
 
 def chosen_criteria(flags: Flags) -> list[Criterion]:
-    gamma, entropy = flags["gamma"], flags["entropy"]
+    gamma, entropy = flags.gamma, flags.entropy
     if gamma is not None and not 0 <= gamma <= 1:
         raise ValueError(f"--gamma is {gamma}; give a number from 0 to 1.")
     if entropy is not None and not 0 <= entropy < math.inf:
         raise ValueError(f"--entropy is {entropy}; give a finite number of at least 0.")
     criteria: list[Criterion] = []
-    if flags["horizon"]:
-        criteria.append(Horizon(flags["horizon"], 1.0 if gamma is None else gamma, entropy))
+    if flags.horizon:
+        criteria.append(Horizon(flags.horizon, 1.0 if gamma is None else gamma, entropy))
     elif gamma is not None:
         criteria.append(Total(entropy) if gamma == 1 else Discounted(gamma, entropy))
-    return criteria + [Average(entropy)] * flags["average"]
+    return criteria + [Average(entropy)] * flags.average
 
 
 def chosen_models(flags: Flags) -> Model | RandomModels:
-    if flags["model"] is not None:
+    if flags.model is not None:
         refuse_flags(flags, SIZE_FLAGS, "is for random MDPs, so it cannot go with a MODEL")
-        return named_model(flags)
+        return named_model(flags.model, flags)
     refuse_flags(flags, FILE_FLAGS, "needs a MODEL")
-    states, branching = flags["states"] or 16, flags["branching"]
+    states, branching = flags.states or 16, flags.branching
     if (branching or 0) > states:
         raise ValueError(f"--branching is {branching}; give at most --states, {states}.")
-    storage = flags["storage"] or ("sparse" if branching and states > DENSE_STATES else "dense")
-    return RandomModels(states, flags["actions"] or 4, branching, storage == "sparse")
+    storage = flags.storage or ("sparse" if branching and states > DENSE_STATES else "dense")
+    return RandomModels(states, flags.actions or 4, branching, storage == "sparse")
 
 
 def one_problem(flags: Flags) -> tuple[Model, Criterion]:
@@ -78,16 +78,16 @@ def one_problem(flags: Flags) -> tuple[Model, Criterion]:
     mdp = chosen_models(flags)
     if not criteria and isinstance(mdp, Model) and pays_nothing(flags):
         criteria = [Total() if np.any(mdp.terminal) else Average()]
-    (criterion,) = criteria or [Discounted(DEFAULT_GAMMA, flags["entropy"])]
+    (criterion,) = criteria or [Discounted(DEFAULT_GAMMA, flags.entropy)]
     check_room(mdp, model_bytes(mdp, flags) + policy_bytes(mdp, criterion, flags))
     if isinstance(mdp, RandomModels):
-        mdp = mdp.draw(member_keys(flags["seed"], 0)[0], criterion)
+        mdp = mdp.draw(member_keys(flags.seed, 0)[0], criterion)
     return mdp, criterion
 
 
 def pays_nothing(flags: Flags) -> bool:
     """Whether the model is a table without rewards, so that only the occupancy says anything."""
-    return not (flags["findings"].has_rewards or flags["entropy"])
+    return not (flags.findings.has_rewards or flags.entropy)
 
 
 def model_bytes(models: Model | RandomModels, flags: Flags) -> int:
@@ -98,12 +98,12 @@ def model_bytes(models: Model | RandomModels, flags: Flags) -> int:
         entries += 8 * pairs * (models.branching or models.num_states) * models.sparse
     elif not isinstance(models, MDP):
         entries += 4 * sum(leaf.size for leaf in jax.tree.leaves(models))
-    return entries * np.dtype(flags["dtype"]).itemsize
+    return entries * np.dtype(flags.dtype).itemsize
 
 
 def policy_bytes(models: Model | RandomModels, criterion: Criterion, flags: Flags) -> int:
     """Roughly the further memory for each policy that is evaluated on it."""
-    states, itemsize = models.num_states, np.dtype(flags["dtype"]).itemsize
+    states, itemsize = models.num_states, np.dtype(flags.dtype).itemsize
     tables = 12 * states * models.num_actions * (time_steps(criterion) or 1)
     if is_solved_densely(models):
         return (6 * states**2 + tables) * itemsize

@@ -1,6 +1,7 @@
 """`jaxpg optimize`."""
 
 import math
+from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Any, Literal
 
@@ -19,7 +20,7 @@ from jaxpg.cli import _tables as tables
 from jaxpg.cli._decisions import compare, conditioned, find_optimum
 from jaxpg.cli._inputs import check_room, member_keys, one_problem
 from jaxpg.cli._named import whole_numbers
-from jaxpg.cli._options import Flags, GridShape, OutputFile, count
+from jaxpg.cli._options import ResultFlags, count
 from jaxpg.models._model import Model
 from jaxpg.theorem._gradients import Params, Policy
 
@@ -28,27 +29,27 @@ CURVE_ROWS = 11
 LEARNING_RATES = {"adam": 0.1, "sgd": 1.0, "rmsprop": 0.01, "adagrad": 1.0, "lbfgs": None}
 
 
-def optimize(
-    flags: Flags,
+@dataclass
+class OptimizeFlags(ResultFlags):
     policy: Annotated[
         Literal["softmax", "direct", "escort", "mlp"], Option(help="The class of the policy.")
-    ] = "softmax",
+    ] = "softmax"
     observations: Annotated[
         str | None,
         Option(metavar="LIST", help="What the policy sees in each state, like 0,0,1,1."),
-    ] = None,
+    ] = None
     optimizer: Annotated[
         Literal["adam", "sgd", "rmsprop", "adagrad", "lbfgs"] | None,
         Option(help="By default adam, or sgd with --natural."),
-    ] = None,
-    natural: Annotated[bool, Option("--natural", help="Follow the natural gradient.")] = False,
-    steps: Annotated[int, count(1, "How many steps to take.")] = 500,
+    ] = None
+    natural: Annotated[bool, Option("--natural", help="Follow the natural gradient.")] = False
+    steps: Annotated[int, count(1, "How many steps to take.")] = 500
     learning_rate: Annotated[
         float | None, Option(metavar="RATE", help="By default 0.1 for adam and 1 for sgd.")
-    ] = None,
-    output: OutputFile = None,
-    grid: GridShape = None,
-) -> int:
+    ] = None
+
+
+def optimize(flags: OptimizeFlags) -> int:
     """Improve a policy by exact gradient ascent.
 
     It reports the gap to the optimum, and the decisions that account for it. With no criterion,
@@ -62,10 +63,11 @@ def optimize(
     """
     import optax
 
-    name = optimizer or ("sgd" if natural else "adam")
+    natural, learning_rate = flags.natural, flags.learning_rate
+    name = flags.optimizer or ("sgd" if natural else "adam")
     if learning_rate is not None and not 0 < learning_rate < math.inf:
         raise ValueError(f"--learning-rate is {learning_rate}; give a positive, finite number.")
-    if name == "lbfgs" and (natural or policy == "direct"):
+    if name == "lbfgs" and (natural or flags.policy == "direct"):
         other = "--natural" if natural else "--policy direct"
         raise ValueError(f"--optimizer lbfgs cannot go with {other}; use sgd or adam.")
     learning_rate = learning_rate or LEARNING_RATES[name]
@@ -77,7 +79,7 @@ def optimize(
         "gradient": jaxpg.natural_gradient if natural else jaxpg.policy_gradient,
         "project": project,
     }
-    run = _run_in_stages(mdp, function, params, criterion, steps, options)
+    run = _run_in_stages(mdp, function, params, criterion, flags.steps, options)
     if run.steps[-1] == 0:
         return _explain_start(flags, mdp, jaxpg.evaluate(mdp, function(params), criterion))
     method = {"optimizer": name, "learning_rate": learning_rate, "natural": natural}
@@ -86,7 +88,12 @@ def optimize(
 
 
 def _conclude(
-    flags: Flags, facts: Flags, mdp: Model, criterion: Criterion, run: jaxpg.Run, pi: np.ndarray
+    flags: OptimizeFlags,
+    facts: export.Fields,
+    mdp: Model,
+    criterion: Criterion,
+    run: jaxpg.Run,
+    pi: np.ndarray,
 ) -> int:
     """Compare the last policy with the optimum, and report it."""
     comparison = None
@@ -101,13 +108,13 @@ def _conclude(
     if comparison:
         fields = result._asdict() | export.comparison_fields(comparison) | fields
     fields = export.as_reported(mdp, fields | ending | export.observations(flags))
-    if comparison and flags["output"]:
-        export.write_result(flags["output"], mdp, fields, comparison.best)
-    if comparison and flags["grid"]:
-        pictures.draw_policy(flags, mdp, pictures.grid_shape(flags, mdp), pi, result)
-    elif comparison and flags["plot"]:
-        pictures.draw_run(flags, run, best)
-    if flags["json"]:
+    if comparison and flags.output:
+        export.write_result(flags.output, mdp, fields, comparison.best)
+    if comparison and flags.plot and flags.grid:
+        pictures.draw_policy(flags.plot, mdp, pictures.grid_shape(flags, mdp), pi, result)
+    elif comparison and flags.plot:
+        pictures.draw_run(flags.plot, run, best)
+    if flags.json:
         ranked = {"decisions": export.named_decisions(mdp, pi, comparison)} if comparison else {}
         report.print_json(facts | {"params": run.params} | fields | ranked)
     else:
@@ -121,14 +128,14 @@ def _conclude(
     return report.conclude_comparison(flags, mdp, best)
 
 
-def _start(flags: Flags, mdp: Model) -> tuple[Policy, Params, Any]:
+def _start(flags: OptimizeFlags, mdp: Model) -> tuple[Policy, Params, Any]:
     """The policy, parameters that make it uniform or nearly so, and its projection."""
-    seen = None if flags["observations"] is None else _observations(flags["observations"], mdp)
+    seen = None if flags.observations is None else _observations(flags.observations, mdp)
     rows, actions = mdp.num_states if seen is None else seen.max() + 1, mdp.num_actions
     policy: Any
     ones, project = jnp.ones((rows, actions)), None
     params: Any
-    match flags["policy"]:
+    match flags.policy:
         case "softmax":
             policy, params = jax.nn.softmax, 0 * ones
         case "escort":
@@ -138,7 +145,7 @@ def _start(flags: Flags, mdp: Model) -> tuple[Policy, Params, Any]:
             policy, params = policies.direct, project(ones)
         case "mlp":
             check_room(mdp, 4 * int(rows) ** 2 * ones.itemsize, "a --policy other than mlp")
-            key = member_keys(flags["seed"], 0)[1]
+            key = member_keys(flags.seed, 0)[1]
             policy, params = policies.mlp(np.eye(rows)), policies.mlp_params(key, rows, actions)
     return policy if seen is None else policies.aliased(seen, policy), params, project
 
@@ -153,7 +160,12 @@ def _observations(text: str, mdp: Model) -> np.ndarray:
 
 
 def _run_in_stages(
-    mdp: Model, policy: Policy, params: Params, criterion: Criterion, steps: int, options: Flags
+    mdp: Model,
+    policy: Policy,
+    params: Params,
+    criterion: Criterion,
+    steps: int,
+    options: dict[str, Any],
 ) -> jaxpg.Run:
     """One run, paused to show progress. Its stages are equally long, so it compiles once."""
     stages = max(count for count in range(1, MOST_STAGES + 1) if steps % count == 0)
@@ -174,7 +186,7 @@ def _run_in_stages(
     return run._replace(objectives=history[0], steps=history[1])
 
 
-def _explain_start(flags: Flags, mdp: Model, start: jaxpg.Evaluation) -> int:
+def _explain_start(flags: OptimizeFlags, mdp: Model, start: jaxpg.Evaluation) -> int:
     if int(start.status) not in (jaxpg.Status.OK, jaxpg.Status.NO_TOTAL):
         return report.fail(report.untrusted(flags, mdp, start.status))
     raise ValueError(
@@ -183,7 +195,7 @@ def _explain_start(flags: Flags, mdp: Model, start: jaxpg.Evaluation) -> int:
     )
 
 
-def _print_run(mdp: Model, facts: Flags, ending: dict[str, float], run: jaxpg.Run) -> None:
+def _print_run(mdp: Model, facts: export.Fields, ending: dict[str, float], run: jaxpg.Run) -> None:
     rate, natural = facts.pop("learning_rate"), facts.pop("natural")
     facts["optimizer"] += f" at learning rate {rate:g}" if rate else " with a line search"
     facts["optimizer"] += ", on the natural gradient" * natural

@@ -14,7 +14,7 @@ from jaxpg._display import shortened, spelt_out
 from jaxpg._status import Status
 from jaxpg.bellman._criterion import Criterion
 from jaxpg.cli._inputs import RandomModels, is_solved_densely
-from jaxpg.cli._options import Flags
+from jaxpg.cli._options import Flags, ResultFlags
 from jaxpg.models._model import Model
 
 CHECK_FAILED = 1
@@ -53,7 +53,7 @@ def setting(
 ) -> dict[str, Any]:
     """What a result is about, so that no default stays hidden."""
     facts = {
-        "model": flags["model"] or "random",
+        "model": flags.model or "random",
         "states": models.num_states,
         "actions": models.num_actions,
     }
@@ -64,7 +64,7 @@ def setting(
         facts["start"] = f"{spread} {len(starts)} states" if starts[1:].size else f"state {first}"
     if criterion is not None:
         facts["criterion"] = repr(criterion)
-    return facts | {"device": jax.devices()[0].device_kind, "dtype": flags["dtype"]}
+    return facts | {"device": jax.devices()[0].device_kind, "dtype": flags.dtype}
 
 
 def print_summary(mdp: Model, facts: Mapping[str, Any], numbers: Mapping[str, Any]) -> None:
@@ -122,7 +122,7 @@ def _plain(value: Any) -> Any:
 
 def untrusted(flags: Flags, mdp: Model, status: Any) -> str:
     """Why a result is not ok, with remedies as flags."""
-    status, remedies = Status(int(status)), ["--dtype float64"] * (flags["dtype"] == "float32")
+    status, remedies = Status(int(status)), ["--dtype float64"] * (flags.dtype == "float32")
     if status is Status.NO_TOTAL:
         return f"{status.cause}; {ENDLESS_REMEDY}"
     if status is Status.NO_OPTIMUM:
@@ -143,7 +143,7 @@ def note(text: str) -> None:
     print(f"jaxpg: note: {printable(text)}.", file=sys.stderr)
 
 
-def conclude(flags: Flags, mdp: Model, result: Any) -> int:
+def conclude(flags: ResultFlags, mdp: Model, result: Any) -> int:
     """The exit status for an evaluation or a solution, with a reason if it is not finite."""
     endless = ENDLESS.replace("pays", "costs") if mdp.costs else ENDLESS
     if result.ok:
@@ -160,8 +160,8 @@ def conclude_comparison(flags: Flags, mdp: Model, best: Any) -> int:
     return 0
 
 
-def unwritten(flags: Flags) -> str:
-    return ". No file was written" if flags["output"] or flags["plot"] else ""
+def unwritten(flags: ResultFlags) -> str:
+    return ". No file was written" if flags.output or flags.plot else ""
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxpg import plot
-from jaxpg.cli._options import Flags
+from jaxpg.cli._options import ResultFlags
 from jaxpg.cli._output import note
 from jaxpg.cli._sources import simplified
 from jaxpg.models._model import Model
@@ -22,13 +22,13 @@ GRIDS = {
 }
 
 
-def grid_shape(flags: Flags, mdp: Model) -> tuple[int, int] | None:
+def grid_shape(flags: ResultFlags, mdp: Model) -> tuple[int, int] | None:
     """The rows and columns that the states fill, if they do. A wrong `--grid` is an error."""
-    if (text := flags["grid"]) is None:
-        name = simplified(flags["model"] or "")
+    if (text := flags.grid) is None:
+        name = simplified(flags.model or "")
         known = [shape for key in GRIDS if name.startswith(key) for shape in GRIDS[key]]
         return next((shape for shape in known if fills(shape, mdp)), None)
-    if flags["plot"] is None:
+    if flags.plot is None:
         raise ValueError("--grid lays out a picture, so it needs --plot FILE.")
     found = re.fullmatch(r"\s*([0-9]{1,9})\s*[xX×,]\s*([0-9]{1,9})\s*", text)
     if not found or not fills(shape := (int(found[1]), int(found[2])), mdp):
@@ -40,7 +40,7 @@ def grid_shape(flags: Flags, mdp: Model) -> tuple[int, int] | None:
 
 
 def draw_policy(
-    flags: Flags, mdp: Model, shape: Any, pi: np.ndarray, result: Any, best: Any = None
+    path: str, mdp: Model, shape: Any, pi: np.ndarray, result: Any, best: Any = None
 ) -> None:
     """Values, actions and any occupancy: on a grid, or else state by state beside the best."""
 
@@ -62,11 +62,11 @@ def draw_policy(
         if best is not None and best.ok and (by_gain or result.gain is None):
             values = {"this policy": values, "the best": at_start(getattr(best, field), 1)}
         figure = plot.states(values=values, **drawn)
-    plot.save(figure, flags["plot"])
+    plot.save(figure, path)
 
 
-def draw_run(flags: Flags, run: Any, best: Any) -> None:
+def draw_run(path: str, run: Any, best: Any) -> None:
     if not (best.ok and np.isfinite(best.objective)):
         note("there is no finite optimum, so no gap to draw; --plot wrote nothing")
     else:
-        plot.save(plot.convergence(run, best), flags["plot"])
+        plot.save(plot.convergence(run, best), path)

@@ -19,15 +19,15 @@ FORMS = "uniform, a file, FILE.npz:NAME, an array in the model's .npz, an action
 OTHERS = "*"
 
 
-def chosen_policy(flags: Flags, mdp: Model, criterion: Criterion) -> np.ndarray:
+def chosen_policy(text: str, flags: Flags, mdp: Model, criterion: Criterion) -> np.ndarray:
     """Probabilities `[S, A]` or `[T, S, A]`, which may still include forbidden actions."""
-    pi, steps = _read(flags["policy"], flags["model"] or "", mdp), time_steps(criterion)
+    pi, steps = _read(text, flags.model or "", mdp), time_steps(criterion)
     if pi.ndim == 3 and pi.shape[1:] == mdp.rewards.shape and len(pi) != steps:
         raise ValueError(f"--policy is for {len(pi):,} steps; use it with --horizon {len(pi)}.")
     if pi.shape[-2:] == mdp.rewards.shape and pi.ndim <= 3:
         pi = _completed(pi.astype(np.result_type(pi, np.float32)), mdp, criterion)
         _refuse_forbidden(pi, mdp)
-    return policy_table(mdp, pi, steps=steps, name="--policy").astype(flags["dtype"])
+    return policy_table(mdp, pi, steps=steps, name="--policy").astype(flags.dtype)
 
 
 def masked_mass(mdp: Model, pi: np.ndarray) -> np.ndarray:

@@ -5,11 +5,11 @@ from jaxpg.cli import _output as report
 from jaxpg.cli import _pictures as pictures
 from jaxpg.cli._decisions import find_optimum
 from jaxpg.cli._inputs import one_problem
-from jaxpg.cli._options import Flags, GridShape, OutputFile
+from jaxpg.cli._options import ResultFlags
 from jaxpg.cli._tables import print_findings, print_optimum
 
 
-def solve(flags: Flags, output: OutputFile = None, grid: GridShape = None) -> int:
+def solve(flags: ResultFlags) -> int:
     """Find the best policy and its values.
 
     For each state it gives the best action, any that tie with it, and how much worse the next
@@ -28,11 +28,11 @@ def solve(flags: Flags, output: OutputFile = None, grid: GridShape = None) -> in
     result, facts = best.solution, report.setting(flags, mdp, criterion)
     fields = result._asdict() | {"optimal": best.optimal} | export.observations(flags)
     fields = export.as_reported(mdp, fields)
-    if result.ok and output:
-        export.write_result(flags["output"], mdp, fields, best)
-    if result.ok and flags["plot"]:
-        pictures.draw_policy(flags, mdp, shape, result.policy, result)
-    if flags["json"]:
+    if result.ok and flags.output:
+        export.write_result(flags.output, mdp, fields, best)
+    if result.ok and flags.plot:
+        pictures.draw_policy(flags.plot, mdp, shape, result.policy, result)
+    if flags.json:
         report.print_json(facts | fields | {"best_actions": export.best_actions(mdp, best)})
     else:
         search = {"gap": f"at most {report.number(result.gap, 2)}", "steps": result.steps}

@@ -30,25 +30,26 @@ READERS = {"initial": named.chosen_start, "terminal": named.chosen_ends}
 EXAMPLES = [name for name in examples.__all__ if not name.endswith("_features")]
 
 
-def named_model(flags: Flags) -> Model:
-    """The model. What else a table shows goes into `flags["findings"]`."""
-    name = flags["model"]
+def named_model(name: str, flags: Flags) -> Model:
+    """The model. What else a table shows goes into `flags.findings`."""
     source, _, rest = name.partition(":")
     # Which rows count depends on these states, so the reader of a file must look them up itself.
-    states = {flag: partial(READERS[flag], flags[flag]) for flag in READERS if flags[flag]}
+    states = {
+        flag: partial(READERS[flag], text) for flag, text in given(flags, READERS).items() if text
+    }
     if source in ("gym", "example"):
         refuse_flags(flags, NPZ_FLAGS + TABLE_FLAGS, f"is for files, but {name} is not a file")
         mdp = _environment(rest, flags) if source == "gym" else _example(rest, flags)
-        mdp = _with_states(mdp, states, flags["terminal_rewards"])
+        mdp = _with_states(mdp, states, flags.terminal_rewards)
     else:
-        options = states | _file_options(flags) | {"terminal_rewards": flags["terminal_rewards"]}
-        mdp, flags["findings"] = read_model(name, **options)
-    if mdp.rewards.dtype != flags["dtype"]:
-        mdp = jax.tree.map(lambda leaf: leaf.astype(flags["dtype"]), mdp).replace()
-    return _stored(mdp, flags["storage"])
+        options = states | _file_options(name, flags) | {"terminal_rewards": flags.terminal_rewards}
+        mdp, flags.findings = read_model(name, **options)
+    if mdp.rewards.dtype != flags.dtype:
+        mdp = jax.tree.map(lambda leaf: leaf.astype(flags.dtype), mdp).replace()
+    return _stored(mdp, flags.storage)
 
 
-def _with_states(mdp: Model, states: Flags, terminal_rewards: str | None) -> Model:
+def _with_states(mdp: Model, states: dict[str, Any], terminal_rewards: str | None) -> Model:
     changes = {flag: read(states_of(mdp)) for flag, read in states.items()}
     if "terminal" in changes:
         ends = np.isin(np.arange(mdp.num_states), changes["terminal"]) | np.asarray(mdp.terminal)
@@ -56,21 +57,19 @@ def _with_states(mdp: Model, states: Flags, terminal_rewards: str | None) -> Mod
     return mdp.replace(**changes) if changes else mdp
 
 
-def _file_options(flags: Flags) -> Flags:
-    path = Path(flags["model"]).expanduser()
+def _file_options(name: str, flags: Flags) -> dict[str, Any]:
+    path = Path(name).expanduser()
     if path.suffix.lower() in SUFFIXES:
         refuse_flags(flags, NPZ_FLAGS, "is for an .npz; a table takes --reward and the like")
-        sparse = flags["storage"] and flags["storage"] == "sparse"
-        return {flag: flags[flag] for flag in TABLE_FLAGS} | {"sparse": sparse}
+        sparse = flags.storage and flags.storage == "sparse"
+        return given(flags, TABLE_FLAGS) | {"sparse": sparse}
     if path.suffix.lower() == ".npz":
         refuse_flags(flags, TABLE_FLAGS, "is for a table; an .npz takes --rewards and the like")
         archive = Archive(path)
-        arrays = [flag for flag in READERS if flags[flag] and _is_array(flags[flag], archive)]
-        return {flag: flags[flag] for flag in (*NPZ_FLAGS, *arrays)}
-    named.refuse_workbook("MODEL", flags["model"])
-    raise ValueError(
-        f"MODEL is {flags['model']!r}; give a .csv, .tsv or .npz file, gym:ID or example:NAME."
-    )
+        arrays = [flag for flag, x in given(flags, READERS).items() if x and _is_array(x, archive)]
+        return given(flags, (*NPZ_FLAGS, *arrays))
+    named.refuse_workbook("MODEL", name)
+    raise ValueError(f"MODEL is {name!r}; give a .csv, .tsv or .npz file, gym:ID or example:NAME.")
 
 
 def _is_array(text: str, archive: Archive) -> bool:
@@ -91,11 +90,11 @@ def _stored(mdp: Any, storage: str | None) -> Model:
 def _environment(name: str, flags: Flags) -> Model:
     # Gymnasium warns of an outdated id, and then raises an error that says the same.
     with warnings.catch_warnings(action="ignore"):
-        return from_gymnasium(name, terminal_rewards=flags["terminal_rewards"] or "ignored")
+        return from_gymnasium(name, terminal_rewards=flags.terminal_rewards or "ignored")
 
 
 def _example(name: str, flags: Flags) -> Model:
-    if not flags["terminal"]:
+    if not flags.terminal:
         refuse_flags(flags, ["terminal_rewards"], "needs --terminal, as an example has none to pay")
     for known in EXAMPLES:
         if simplified(known) == simplified(name):
@@ -107,7 +106,11 @@ def simplified(name: str) -> str:
     return re.sub("[-_]", "", name.lower())
 
 
+def given(flags: Flags, names: Iterable[str]) -> dict[str, Any]:
+    return {name: getattr(flags, name) for name in names}
+
+
 def refuse_flags(flags: Flags, names: Iterable[str], reason: str) -> None:
     for name in names:
-        if flags[name] is not None:
+        if getattr(flags, name) is not None:
             raise ValueError(f"--{name.replace('_', '-')} {reason}.")

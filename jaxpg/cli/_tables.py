@@ -132,8 +132,8 @@ def print_occupancy(mdp: Model, criterion: Criterion, pi: np.ndarray, result: An
 
 def print_findings(flags: Flags, mdp: Model, best: Any) -> None:
     """Notes on the model's table, and how much of its data the `Solution` `best` rests on."""
-    notes, counts, _ = flags["findings"]
-    if counts is not None and best and best.ok and not flags["json"]:
+    notes, counts, _ = flags.findings
+    if counts is not None and best and best.ok and not flags.json:
         taken = np.reshape(best.policy, (-1, *counts.shape)).any(0) & (counts > 0)
         if taken.any():
             state, action = np.argwhere(taken)[counts[taken].argmin()]

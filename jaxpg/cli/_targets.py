@@ -13,17 +13,14 @@ SUFFIXES = {"output": (".csv", ".tsv", ".npz"), "plot": _figures.SUFFIXES}
 INPUT_FLAGS = ("model", "policy", "initial", "terminal")
 
 
-def checked_targets(flags: Mapping[str, Any]) -> dict[str, Path]:
-    """The paths of `--output` and `--plot`, where they are given."""
-    targets = {
-        flag: Path(flags[flag]).expanduser() for flag in SUFFIXES if flags.get(flag) is not None
-    }
-    for flag, path in targets.items():
-        if problem := _wrong_kind(path, flag) or _is_input(path, flags) or _unwritable(path):
-            raise ValueError(f"--{flag} is {flags[flag]!r}, which {problem}.")
-    if "plot" in targets:
+def check_targets(flags: Mapping[str, Any]) -> None:
+    for flag in SUFFIXES:
+        if flags.get(flag) is not None:
+            path = Path(flags[flag]).expanduser()
+            if problem := _wrong_kind(path, flag) or _is_input(path, flags) or _unwritable(path):
+                raise ValueError(f"--{flag} is {flags[flag]!r}, which {problem}.")
+    if flags["plot"]:
         import_module("jaxpg.plot._matplotlib")  # without matplotlib, it says what to install
-    return targets
 
 
 def _wrong_kind(path: Path, flag: str) -> str | None:

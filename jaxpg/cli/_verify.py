@@ -4,43 +4,28 @@ import math
 import shlex
 import time
 from contextlib import nullcontext
-from typing import Annotated, Any
-
-import typer
+from dataclasses import dataclass
+from typing import Any
 
 from jaxpg.bellman._criterion import Criterion
 from jaxpg.cli import _inputs as inputs
 from jaxpg.cli import _output as output
-from jaxpg.cli._batch import chosen_batch, devices_for, settings
-from jaxpg.cli._devices import devices_option
-from jaxpg.cli._hosts import Hosts, joined
-from jaxpg.cli._options import Flags, count
-from jaxpg.cli._sweep import Batch, Family, Sweep
+from jaxpg.cli._batch import BatchFlags, chosen_batch, devices_for, settings
+from jaxpg.cli._hosts import HostFlags, Hosts, joined
+from jaxpg.cli._sweep import Batch, Sweep
 from jaxpg.cli._tally import COUNTS, ERRORS, Failure, Outcomes, Tally
 from jaxpg.criteria import Average
 
-DAY = 24 * 3600
 PLOTTED_MEMBERS = 1000
 PLOTTED_ENTRIES = 10**6
 
 
-def verify(
-    flags: Flags,
-    batch: Annotated[
-        int | None, count(1, "How many to check; by default 10,000, or fewer if they are large.")
-    ] = None,
-    policy: Annotated[Family, typer.Option(help="The class of the random policies.")] = "softmax",
-    first: Annotated[int, count(0, "The number of the first member of the batch.")] = 0,
-    chunk: Annotated[int | None, count(1, "How many each device holds in memory at once.")] = None,
-    devices: Annotated[int | None, devices_option()] = None,
-    coordinator: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help="To span hosts: where process 0 is.")
-    ] = None,
-    processes: Annotated[int | None, count(1, "To span hosts: how many there are.")] = None,
-    process: Annotated[int | None, count(0, "To span hosts: which this is, from 0.")] = None,
-    timeout: Annotated[int, count(1, "Seconds that hosts wait to meet.", most=DAY)] = 60,
-    heartbeat: Annotated[int, count(2, "Seconds of silence that mean a dead host.", most=DAY)] = 20,
-) -> int:
+@dataclass
+class VerifyFlags(BatchFlags, HostFlags):
+    pass
+
+
+def verify(flags: VerifyFlags) -> int:
     """Check the policy gradient theorem against autodiff.
 
     It checks random MDPs, or random policies on MODEL. With no criterion, it checks both
@@ -63,9 +48,9 @@ def verify(
         report = _report(flags, whole, hosts.exchange(own))
         with hosts.together():
             if hosts.number == 0:
-                (output.print_json if flags["json"] else _print_report)(report)
-                if flags["plot"]:
-                    _plot(flags, whole, sweep, report)
+                (output.print_json if flags.json else _print_report)(report)
+                if flags.plot:
+                    _plot(flags.plot, whole, sweep, report)
     return output.CHECK_FAILED if report["failed"] else 0
 
 
@@ -86,7 +71,7 @@ def _own_tallies(
     return [overall, *each], time.perf_counter() - started
 
 
-def _report(flags: Flags, batch: Batch, shares: list[Any]) -> dict[str, Any]:
+def _report(flags: VerifyFlags, batch: Batch, shares: list[Any]) -> dict[str, Any]:
     messages, seconds, devices = zip(*shares, strict=True)
     overall, *each = map(Tally.merged, zip(*messages, strict=True))
     pairs = list(zip(batch.criteria, each, strict=True))
@@ -106,14 +91,14 @@ def _report(flags: Flags, batch: Batch, shares: list[Any]) -> dict[str, Any]:
         "per_second": len(batch.members) / max(seconds),
         "criteria": rows,
         "failures": [
-            _failure(flags | {"chunk": batch.chunk}, criterion, failure)
+            _failure(flags, batch.chunk, criterion, failure)
             for criterion, tally in pairs
             for failure in tally.failures
         ],
     }
 
 
-def _plot(flags: Flags, batch: Batch, sweep: Sweep, report: dict[str, Any]) -> None:
+def _plot(path: str, batch: Batch, sweep: Sweep, report: dict[str, Any]) -> None:
     """The tallies keep no gradients, so the first members and the listed failures run again."""
     from jaxpg import plot
 
@@ -123,24 +108,26 @@ def _plot(flags: Flags, batch: Batch, sweep: Sweep, report: dict[str, Any]) -> N
     figure = plot.agreement(sweep.reports(members))
     criteria = " and ".join(map(repr, batch.criteria))
     figure.suptitle(f"{len(members):,} of the {len(batch.members):,} members, under {criteria}")
-    plot.save(figure, flags["plot"])
+    plot.save(figure, path)
 
 
-def _failure(flags: Flags, criterion: Criterion, failure: Failure) -> dict[str, Any]:
+def _failure(
+    flags: VerifyFlags, chunk: int, criterion: Criterion, failure: Failure
+) -> dict[str, Any]:
     member, error, tolerance, residual = failure
     if math.isnan(error):
-        reason = f"the solver found no result that it could trust in {flags['dtype']}"
+        reason = f"the solver found no result that it could trust in {flags.dtype}"
     elif error > tolerance:
         reason = f"the gradients differ by {error:.2g}, but rounding explains {tolerance:.2g}"
     else:
         reason = f"the evaluation differs from the criterion's definition by {residual:.2g}"
-    chosen: Flags = {"average": True}
+    chosen: dict[str, Any] = {"average": True}
     if not isinstance(criterion, Average):
-        chosen = {"gamma": getattr(criterion, "gamma", 1), "horizon": flags["horizon"]}
+        chosen = {"gamma": getattr(criterion, "gamma", 1), "horizon": flags.horizon}
     names = (*inputs.SIZE_FLAGS, *inputs.ARRAY_FLAGS, "entropy", "policy", "dtype", "seed")
-    given = chosen | {name: flags[name] for name in names}
-    given |= {"chunk": flags["chunk"], "first": member, "batch": 1}
-    words = ["jaxpg", "verify", *filter(None, [flags["model"]])]
+    given = chosen | {name: getattr(flags, name) for name in names}
+    given |= {"chunk": chunk, "first": member, "batch": 1}
+    words = ["jaxpg", "verify", *filter(None, [flags.model])]
     for name, value in given.items():
         if value is not None:
             words += [f"--{name.replace('_', '-')}", *[str(value)] * (value is not True)]

@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose
 
 import jaxpg
 from jaxpg.cli import _pictures
+from jaxpg.cli._options import ResultFlags
 from tests.support import DATA, ROOT
 
 MACHINE = """state,action,next state,probability,cost
@@ -307,7 +308,7 @@ def test_pictures_show_the_results(run, monkeypatch):
 def test_grids_are_known(model, shape):
     source, name = model.lower().replace("-", "_").split(":")
     mdp = jaxpg.from_gymnasium(model[4:]) if source == "gym" else getattr(jaxpg.examples, name)()
-    assert _pictures.grid_shape({"model": model, "grid": None}, mdp) == shape
+    assert _pictures.grid_shape(ResultFlags(model), mdp) == shape
 
 
 def test_a_failed_write_leaves_the_earlier_file(run, monkeypatch):

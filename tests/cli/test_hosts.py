@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from jaxpg.cli import main
-from jaxpg.cli._hosts import joined
+from jaxpg.cli._hosts import HostFlags, joined
 
 # The command, with a verdict that compiles at once, and that fails some members.
 PLANTED = """
@@ -92,7 +92,7 @@ def test_bad_input_or_other_settings_in_one_process_stop_both(address):
 
     def messages(number):
         flags = {"coordinator": address, "processes": 2 + number, "process": number}
-        with joined(flags | {"timeout": PATIENCE, "heartbeat": PATIENCE}) as hosts:
+        with joined(HostFlags(**flags, timeout=PATIENCE, heartbeat=PATIENCE)) as hosts:
             with pytest.raises(ValueError) as bad_input, hosts.together():
                 if number == 1:
                     raise ValueError("no such file.")
