@@ -65,11 +65,7 @@ def settings(flags: BatchFlags, batch: Batch) -> dict[str, Any]:
         digest.update(np.ascontiguousarray(leaf))
     is_random = isinstance(batch.models, RandomModels)
     return {
-        "JAX's version": jax.__version__,
-        **{
-            f"--{name}": getattr(flags, name)
-            for name in ("processes", "dtype", "policy", "seed", "first")
-        },
+        **{f"--{name}": getattr(flags, name) for name in ("dtype", "policy", "seed", "first")},
         "the criterion": " and ".join(map(repr, batch.criteria)),
         "the model": repr(batch.models) if is_random else f"hash {digest.hexdigest()[:12]}",
         "--batch": len(batch.members),

@@ -1,24 +1,25 @@
 """The processes that share a run, and the few messages that they exchange."""
 
 import json
+import os
 import re
 import socket
-import subprocess
-import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated, Any
 
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, PartitionSpec
 from typer import Option
 
 from jaxpg.cli._options import Flags, count
 
-COURIER = Path(__file__).with_name("_courier.py")
-PLACE_FLAGS = ("coordinator", "processes", "process")
-FAREWELL_SECONDS = 5
 DAY = 24 * 3600
+# Hosts may finish far apart, and by default a CPU's collective waits for half an hour.
+PATIENCE = f"--xla_cpu_collective_timeout_seconds={365 * DAY}"
 
 
 @dataclass
@@ -31,38 +32,38 @@ class HostFlags(Flags):
     timeout: Annotated[int, count(1, "Seconds that hosts wait to meet.", most=DAY)] = 60
     heartbeat: Annotated[int, count(2, "Seconds of silence that mean a dead host.", most=DAY)] = 20
 
-
-class Hosts:
-    """Process `number` of `count`. With no courier, it is alone."""
-
-    def __init__(self, flags: HostFlags, courier: subprocess.Popen[str] | None = None) -> None:
-        self.count, self.number = flags.processes or 1, flags.process or 0
-        self._courier = courier
-        self._trouble = (
-            f"the {self.count} processes did not meet at {flags.coordinator} within "
-            f"{flags.timeout} s; start each once, with its own --process and the same "
-            "--coordinator and --processes, or raise --timeout."
-        )
+    def prepare(self) -> None:
+        """The processes must meet before JAX's first use."""
+        _check_flags(self)
+        if self.coordinator:
+            if self.process == 0:
+                _check_can_listen(self.coordinator)
+            os.environ["XLA_FLAGS"] = f"{PATIENCE} {os.environ.get('XLA_FLAGS', '')}"
+            jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
+            jax.distributed.initialize(
+                self.coordinator,
+                self.processes,
+                self.process,
+                cluster_detection_method="deactivate",
+                coordinator_bind_address=self.coordinator,  # and not every interface
+                initialization_timeout=self.timeout,
+                heartbeat_timeout_seconds=self.heartbeat,
+                shutdown_timeout_seconds=self.heartbeat,
+            )
+            # The first collective waits only briefly to connect, so it precedes any slow step.
+            with _stdout_to_stderr():
+                self.check_same({"JAX's version": jax.__version__, "--processes": self.processes})
+        with self.together():
+            super().prepare()
 
     def exchange(self, message: Any) -> list[Any]:
         """Every process's message, in order, once they have all given one."""
-        if self._courier is None:
+        if not self.coordinator:
             return [message]
-        assert self._courier.stdin and self._courier.stdout
-        with suppress(BrokenPipeError):
-            print(json.dumps(message), file=self._courier.stdin, flush=True)
-        answer = self._courier.stdout.readline()
-        if not answer.endswith("\n"):
-            raise ConnectionError(self._trouble)
-        self._trouble = (
-            f"process {self.number} lost contact with another of the {self.count}, so the run is "
-            "incomplete; see their output for the cause, and start them all again."
-        )
-        return json.loads(answer)
-
-    def check_alive(self) -> None:
-        if self._courier is not None and self._courier.poll() is not None:
-            raise ConnectionError(self._trouble)
+        text = json.dumps(message).encode()
+        longest = _all_gather(np.int32(len(text))).max()
+        rows = _all_gather(np.frombuffer(text.ljust(longest), np.uint8))
+        return [json.loads(row.tobytes()) for row in rows]
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -70,8 +71,7 @@ class Hosts:
         try:
             yield
         except (ValueError, OSError, ImportError) as error:
-            with suppress(ConnectionError):
-                self.exchange(str(error))
+            self.exchange(str(error))
             raise
         for number, problem in enumerate(self.exchange(None)):
             if problem is not None:
@@ -88,39 +88,32 @@ class Hosts:
                     )
 
 
+def _all_gather(own: Any) -> np.ndarray:
+    """Over one device of each process, as `process_allgather` alone needs equally many in each."""
+    firsts = [jax.local_devices(number)[0] for number in range(jax.process_count())]
+    mesh, rows = Mesh(firsts, "hosts"), PartitionSpec("hosts")
+    shared = multihost_utils.host_local_array_to_global_array(own[None], mesh, rows)
+    return multihost_utils.process_allgather(shared, tiled=True)
+
+
 @contextmanager
-def joined(flags: HostFlags) -> Iterator[Hosts]:
-    """The processes that the flags name. They meet at their first exchange."""
-    _check_flags(flags)
-    if flags.coordinator is None:
-        yield Hosts(flags)
-        return
-    if flags.process == 0:
-        _check_can_listen(flags.coordinator)
-    values = [str(getattr(flags, name)) for name in (*PLACE_FLAGS, "timeout", "heartbeat")]
-    # Without -P, the courier's folder would come first on its import path.
-    courier = subprocess.Popen(
-        [sys.executable, "-P", COURIER, *values],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.DEVNULL,
-        text=True,
-    )
+def _stdout_to_stderr() -> Iterator[None]:
+    """Gloo announces its connections on standard output, where they would spoil the JSON."""
+    stdout = os.dup(1)
+    os.dup2(2, 1)
     try:
-        yield Hosts(flags, courier)
+        yield
     finally:
-        # An empty line asks it to leave, but not before the others have read the last message.
-        with suppress(subprocess.TimeoutExpired):
-            courier.communicate("\n", FAREWELL_SECONDS)
-        courier.kill()
-        courier.wait()
+        os.dup2(stdout, 1)
+        os.close(stdout)
 
 
 def _check_flags(flags: HostFlags) -> None:
-    missing = [f"--{name}" for name in PLACE_FLAGS if getattr(flags, name) is None]
-    if len(missing) == len(PLACE_FLAGS):
+    names = ("coordinator", "processes", "process")
+    missing = [f"--{name}" for name in names if getattr(flags, name) is None]
+    if len(missing) == len(names):
         return
-    if missing:
+    if flags.coordinator is None or flags.processes is None or flags.process is None:
         raise ValueError(f"a run on several hosts also needs {' and '.join(missing)}.")
     if flags.process >= flags.processes:
         raise ValueError(

@@ -11,7 +11,7 @@ from jaxpg.bellman._criterion import Criterion
 from jaxpg.cli import _inputs as inputs
 from jaxpg.cli import _output as output
 from jaxpg.cli._batch import BatchFlags, chosen_batch, devices_for, settings
-from jaxpg.cli._hosts import HostFlags, Hosts, joined
+from jaxpg.cli._hosts import HostFlags
 from jaxpg.cli._sweep import Batch, Sweep
 from jaxpg.cli._tally import COUNTS, ERRORS, Failure, Outcomes, Tally
 from jaxpg.criteria import Average
@@ -36,38 +36,36 @@ def verify(flags: VerifyFlags) -> int:
       jaxpg verify --batch 100000 --states 32 --branching 3 --policy mlp
       jaxpg verify gym:FrozenLake-v1 --gamma 0.99
     """
-    with joined(flags) as hosts:
-        with hosts.together():
-            whole = chosen_batch(flags)
-            starts = whole.starts()[hosts.number :: hosts.count]
-            used = devices_for(flags, whole, len(starts))
-        hosts.check_same(settings(flags, whole))
-        sweep = Sweep(whole, used)
-        tallies, seconds = _own_tallies(whole, sweep, starts, hosts)
-        own = [tally.message() for tally in tallies], seconds, len(used) if starts else 0
-        report = _report(flags, whole, hosts.exchange(own))
-        with hosts.together():
-            if hosts.number == 0:
-                (output.print_json if flags.json else _print_report)(report)
-                if flags.plot:
-                    _plot(flags.plot, whole, sweep, report)
+    with flags.together():
+        whole = chosen_batch(flags)
+        starts = whole.starts()[flags.process :: flags.processes]
+        used = devices_for(flags, whole, len(starts))
+    flags.check_same(settings(flags, whole))
+    sweep = Sweep(whole, used)
+    tallies, seconds = _own_tallies(flags, whole, sweep, starts)
+    own = [tally.message() for tally in tallies], seconds, len(used) if starts else 0
+    report = _report(flags, whole, flags.exchange(own))
+    with flags.together():
+        if not flags.process:
+            (output.print_json if flags.json else _print_report)(report)
+            if flags.plot:
+                _plot(flags.plot, whole, sweep, report)
     return output.CHECK_FAILED if report["failed"] else 0
 
 
 def _own_tallies(
-    batch: Batch, sweep: Sweep, starts: range, hosts: Hosts
+    flags: HostFlags, batch: Batch, sweep: Sweep, starts: range
 ) -> tuple[list[Tally], float]:
     """One for all the criteria and one for each, and the seconds that they took."""
     overall, *each = (Tally() for _ in range(1 + len(batch.criteria)))
     bar = output.progress("verifying", len(batch.members))
     started = time.perf_counter()
-    with bar if hosts.number == 0 else nullcontext(int) as advance:
+    with nullcontext(int) if flags.process else bar as advance:
         for members, found in sweep.outcomes(starts):
-            hosts.check_alive()
             overall.add(members, found)
             for row, tally in enumerate(each):
                 tally.add(members, Outcomes(*(field[row, None] for field in found)))
-            advance(len(members) * hosts.count)
+            advance(len(members) * (flags.processes or 1))
     return [overall, *each], time.perf_counter() - started
 
 

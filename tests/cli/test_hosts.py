@@ -1,15 +1,15 @@
 """`jaxpg verify` in two real processes, on loopback."""
 
 import json
+import os
 import socket
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from jaxpg.cli import main
-from jaxpg.cli._hosts import HostFlags, joined
+from jaxpg.cli._hosts import HostFlags
 
 # The command, with a verdict that compiles at once, and that fails some members.
 PLANTED = """
@@ -43,10 +43,10 @@ def host(address, number):
 def start():
     started = []
 
-    def start(*flags):
+    def start(*flags, **variables):
         command = [sys.executable, "-c", PLANTED, *VERIFY, *flags]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        started.append(subprocess.Popen(command, text=True, **pipes))
+        started.append(subprocess.Popen(command, text=True, env=os.environ | variables, **pipes))
         return started[-1]
 
     yield start
@@ -58,12 +58,12 @@ def start():
 @pytest.mark.slow
 def test_two_processes_give_the_report_and_status_of_one(start, address):
     flags = ["--batch", "100", "--first", "5"]
-    processes = [start(*flags, *host(address, number), "--devices", "2") for number in (0, 1)]
+    processes = [start(*flags, *host(address, x), "--devices", str(x + 1)) for x in (0, 1)]
     processes.append(start(*flags, "--devices", "1"))
     (first, _), (second, _), (alone, _) = (x.communicate(timeout=PATIENCE) for x in processes)
     assert [process.returncode for process in processes] == [1, 1, 1] and not second
     together, alone = json.loads(first), json.loads(alone)
-    for report, spread in ((together, (2, 4)), (alone, (1, 1))):
+    for report, spread in ((together, (2, 3)), (alone, (1, 1))):
         assert (report.pop("processes"), report.pop("devices")) == spread
         del report["seconds"], report["per_second"]
     assert together == alone and alone["checked"] == 100 and alone["inconclusive"]
@@ -78,32 +78,35 @@ def test_when_one_process_dies_the_other_says_so(start, address, victim):
     assert [process.stdout.readline() for process in processes] == ["working\n"] * 2
     processes.pop(victim).kill()
     out, err = processes[0].communicate(timeout=PATIENCE)
-    assert processes[0].returncode == 2 and not out
-    assert f"jaxpg: error: process {1 - victim} lost contact" in err and "Traceback" not in err
+    assert processes[0].returncode not in (0, 1) and not out
+    assert "another task died" in err
 
 
-def test_a_process_that_never_arrives_is_not_awaited_for_ever(address, capsys):
-    assert main([*VERIFY, *host(address, 0), "--timeout", "1"]) == 2
-    assert f"did not meet at {address} within 1 s" in capsys.readouterr().err
+@pytest.mark.slow
+def test_a_proxy_that_keeps_them_apart_is_named_and_not_awaited_for_ever(start, address):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        proxy = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        proxies = dict.fromkeys(["grpc_proxy", "https_proxy", "http_proxy"], proxy)
+        process = start(*host(address, 0), "--timeout", "1", **proxies)
+        out, err = process.communicate(timeout=PATIENCE)
+    assert process.returncode not in (0, 1) and not out
+    assert "http_proxy" in err and "DEADLINE_EXCEEDED" in err
 
 
-def test_bad_input_or_other_settings_in_one_process_stop_both(address):
-    """Even a wrong number of processes leaves them able to say so."""
+def test_bad_input_in_one_process_stops_both(start, address):
+    processes = [start(*host(address, 0)), start(*host(address, 1), "--gamma", "2")]
+    (out, first), (_, second) = (x.communicate(timeout=PATIENCE) for x in processes)
+    assert [process.returncode for process in processes] == [2, 2] and not out
+    assert "jaxpg: error: process 1 stopped: --gamma is 2.0; give" in first
+    assert "jaxpg: error: --gamma is 2.0; give" in second
 
-    def messages(number):
-        flags = {"coordinator": address, "processes": 2 + number, "process": number}
-        with joined(HostFlags(**flags, timeout=PATIENCE, heartbeat=PATIENCE)) as hosts:
-            with pytest.raises(ValueError) as bad_input, hosts.together():
-                if number == 1:
-                    raise ValueError("no such file.")
-            with pytest.raises(ValueError) as mismatch:
-                hosts.check_same({"--batch": 10, "--seed": number})
-        return str(bad_input.value), str(mismatch.value)
 
-    with ThreadPoolExecutor(2) as pool:
-        first, second = pool.map(messages, [0, 1])
-    assert (first[0], second[0]) == ("process 1 stopped: no such file.", "no such file.")
-    assert first[1] == second[1] and "--seed is 1 in process 1, but 0 in process 0" in first[1]
+def test_a_setting_that_differs_is_named(monkeypatch, command_line):
+    def exchange(self, message):
+        return [message, message and message | {"--seed": 1}]
+
+    monkeypatch.setattr(HostFlags, "exchange", exchange)
+    assert "--seed is 1 in process 1, but 0 in process 0" in command_line("verify", 2)
 
 
 @pytest.mark.parametrize(
