@@ -12,10 +12,10 @@ from jaxpg.io._delimited import Sheet
 from jaxpg.io._ids import new_labels
 from jaxpg.io._labels import Labels, listing, loosely, named_ends, named_start, shown
 from jaxpg.io._layouts import Columns, read_layout
+from jaxpg.io._misspellings import check_spelling, same_spellings
 from jaxpg.io._numbers import numbers
 from jaxpg.io._paths import blaming
 from jaxpg.io._row_sums import NORMALIZE, RowSums
-from jaxpg.io._slips import check_spelling, same_spellings
 from jaxpg.io._terminal import absorbing_states, end_episodes
 from jaxpg.models._arguments import start_distribution
 from jaxpg.models._model import Edges, Model, with_end_name
@@ -31,7 +31,7 @@ class Findings(NamedTuple):
     """What a table shows that its model does not.
 
     Attributes:
-        notes: on what is valid, but may be a slip.
+        notes: on what is valid, but may be a mistake.
         counts: the observations of each state and action `[S, A]`, for counts or a log.
     """
 

@@ -7,7 +7,7 @@ import numpy as np
 from jaxpg.io._columns import COUNTS, ROUNDING, check_sums, distinct
 from jaxpg.io._delimited import Sheet, heading
 from jaxpg.io._labels import Labels, lookalike
-from jaxpg.io._slips import digits, spelling
+from jaxpg.io._misspellings import digits, spelling
 from jaxpg.models._model import Edges
 
 NORMALIZE = "use normalize=True (--normalize in a command)"

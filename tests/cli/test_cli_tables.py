@@ -216,7 +216,7 @@ def test_terminal_states_by_name(run, model, ends):
     assert run(f"evaluate {problem} --policy all.csv --json")["values"] == report["values"]
 
 
-def test_states_that_may_be_slips_are_named(run):
+def test_states_that_may_be_misspelt_are_named(run):
     """Each file has three states and four actions, like the machine."""
     rows = "s,a,to,cost\nfair,a,poor,1\nfair,b,fair,1\npoor,c,fair,1\n"
     Path("left.csv").write_text(rows + "poor,d,fiar,1")

@@ -1,4 +1,4 @@
-"""Matrices, counts, logs and flags of `done`, and the slips that a table may hold. No solving."""
+"""Matrices, counts, logs and flags of `done`, and the typos that a table may hold. No solving."""
 
 import jax
 import numpy as np
@@ -272,12 +272,12 @@ def test_a_terminal_reward_like_the_others_needs_no_choice(write):
     assert load(write(GOALS + "goal,go,goal,1,-1\n"), terminal=["goal", "pit"]).rewards.sum() == -1
 
 
-@pytest.mark.parametrize("slip", ["hal", "halll", "hell", "Hall", "hall.", "ha ll", "pits"])
-def test_a_next_state_one_letter_from_another_is_refused(write, slip):
-    path = write(GOALS + f"hall,wait,{slip},1,0\n")
-    with pytest.raises(ValueError, match=f"line 5: state '{slip}' is never left, and looks like"):
+@pytest.mark.parametrize("typo", ["hal", "halll", "hell", "Hall", "hall.", "ha ll", "pits"])
+def test_a_next_state_one_letter_from_another_is_refused(write, typo):
+    path = write(GOALS + f"hall,wait,{typo},1,0\n")
+    with pytest.raises(ValueError, match=f"line 5: state '{typo}' is never left, and looks like"):
         load(path, terminal=["goal", "pit"])
-    assert load(path, terminal=["goal", "pit", slip]).terminal.sum() == 3
+    assert load(path, terminal=["goal", "pit", typo]).terminal.sum() == 3
 
 
 @pytest.mark.parametrize(
@@ -294,7 +294,7 @@ def test_actions_that_differ_only_in_spelling_are_told_of(write):
         load(write("s,a,sp\nx,hold,x\nx,HOLD,x\n"), normalize=True)
 
 
-def test_names_by_a_scheme_are_no_slips(write):
+def test_names_by_a_scheme_are_no_typos(write):
     boards = [f"{i:06b}".replace("0", "o").replace("1", "x") for i in range(32)]
     with pytest.warns(UserWarning, match="and 24 more"):
         load(write("from,to\n" + "".join(f"{x},x{x[1:]}\n" for x in boards)))

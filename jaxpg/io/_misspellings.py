@@ -12,7 +12,7 @@ from jaxpg.io._delimited import Sheet
 from jaxpg.io._labels import Labels, lookalike, loosely, shown
 from jaxpg.models._model import Edges
 
-_MOST_SLIPS = 20  # more than these come from a scheme of names, as the boards of a game do
+_MOST_MISSPELT = 20  # more than these come from a scheme of names, as the boards of a game do
 _MOST_GUESSES = 3
 _LONGEST = 200
 _DIGITS = re.compile(r"\d+")
@@ -24,7 +24,7 @@ def check_spelling(
 ) -> list[str]:
     """Refuse a state that is only left or only entered, and has nearly the name of another.
 
-    Returns notes on what else may be a slip. `starts` and `ends` flag the states that are meant.
+    Returns notes on what else may be a mistake. `starts` and `ends` flag the states that are meant.
     """
     left, entered = (
         np.bincount(x, edges.probability, states.count) > 0 for x in (edges.state, edges.successor)
@@ -49,11 +49,11 @@ def check_spelling(
         by_numbers[digits(keys[state])].append(state)
     groups = [group for group in by_numbers.values() if len(group) > 1]
     near = {x: y for group in groups for x, y in _one_letter_apart(keys, group, unleft).items()}
-    if len(near) <= _MOST_SLIPS:
+    if len(near) <= _MOST_MISSPELT:
         twins[[*near]] = [*near.values()]
     _refuse_twins(sheet, edges, states, twins, left)
     for odd, how in ((unleft, "left"), (unentered, "entered")):
-        for state in np.flatnonzero(odd)[:_MOST_SLIPS].tolist():
+        for state in np.flatnonzero(odd)[:_MOST_MISSPELT].tolist():
             group = by_numbers[digits(keys[state])]
             usual = [states.names[i] for i in group if left[i] and entered[i]]
             if guess := lookalike(states.names[state], usual):
@@ -93,7 +93,7 @@ def _one_letter_apart(keys: Sequence[str], group: list[int], odd: np.ndarray) ->
     for other in group if wanted else ():
         for pattern in wanted.keys() & _with_wildcard(keys[other]):
             found |= {state: other for state in wanted[pattern] if keys[state] != keys[other]}
-        if len(found) > _MOST_SLIPS:
+        if len(found) > _MOST_MISSPELT:
             break
     return found
 
