@@ -65,8 +65,8 @@ def most_passes(matrix: SparseChain) -> int:
 
 def possible_steps(rows: SparseRows, actions: Bool[Array, "S A"]) -> SparseChain:
     """A chain with the steps that `actions` can take, even those whose probability underflows."""
-    hubs = rows.hubs and rows.hubs._replace(shares=(rows.hubs.shares > 0).astype(jnp.float32))
-    possible = replace(rows, weights=rows.weights > 0, hubs=hubs).astype(jnp.float32)
+    tails = rows.tails and rows.tails._replace(shares=(rows.tails.shares > 0).astype(jnp.float32))
+    possible = replace(rows, weights=rows.weights > 0, tails=tails).astype(jnp.float32)
     return for_iteration(possible.mixture(actions.astype(jnp.float32)))
 
 

@@ -15,23 +15,23 @@ from jaxpg._xla.scatter import UNCHECKED, add_at, spread
 UNROLLED = 32
 
 
-class Hubs(NamedTuple):
-    """The tails of rows too long to pad to. Column S + h stands for the distribution of hub h."""
+class Tails(NamedTuple):
+    """The rest of each row that is too long to pad. Column S + h stands for tail h."""
 
     sizes: Int[Array, " H"]
-    owners: Int[Array, " N"]  # the hub of each entry, in order
+    owners: Int[Array, " N"]  # the tail of each entry, in order
     columns: Int[Array, " N"]
-    shares: Float[Array, " N"]  # they sum to 1 in each hub
+    shares: Float[Array, " N"]  # they sum to 1 in each tail
 
     def sums(self, terms: Array, bound: Any) -> Array:
         return add_at(len(self.sizes), self.owners, terms, bound)
 
-    def astype(self, dtype: Any) -> "Hubs":
-        hubs = self._replace(shares=self.shares.astype(dtype))
+    def astype(self, dtype: Any) -> "Tails":
+        tails = self._replace(shares=self.shares.astype(dtype))
         # A wider dtype would show the rounding of the sums as a leak.
-        return hubs.normalised() if hubs.shares.itemsize > self.shares.itemsize else hubs
+        return tails.normalised() if tails.shares.itemsize > self.shares.itemsize else tails
 
-    def normalised(self) -> "Hubs":
+    def normalised(self) -> "Tails":
         totals = self.sums(self.shares, self.shares.sum())
         return self._replace(shares=self.shares / totals[self.owners])
 
@@ -46,7 +46,7 @@ class SparseRows(Operator):
 
     columns: Int[Array, "S ... K"]
     weights: Float[Array, "S ... K"]
-    hubs: Hubs | None = None
+    tails: Tails | None = None
     # Every column less its row's state is one of these, if they are known and few.
     bands: tuple[int, ...] | None = field(default=None, metadata={"static": True})
     accurate: bool = field(default=True, metadata={"static": True})
@@ -66,17 +66,17 @@ class SparseRows(Operator):
         return sum(leaf.nbytes for leaf in jax.tree.leaves(self))
 
     def astype(self, dtype: Any) -> Self:
-        hubs = self.hubs and self.hubs.astype(dtype)
-        return replace(self, weights=self.weights.astype(dtype), hubs=hubs)
+        tails = self.tails and self.tails.astype(dtype)
+        return replace(self, weights=self.weights.astype(dtype), tails=tails)
 
     def with_weights(self, weights: Array) -> Self:
         return replace(self, weights=weights)
 
     def scaled_columns(self, factors: Array) -> Self:
-        hubs = self.hubs and self.hubs.astype(self.weights.dtype)
-        hubs = hubs and hubs._replace(shares=hubs.shares * factors[hubs.columns])
+        tails = self.tails and self.tails.astype(self.weights.dtype)
+        tails = tails and tails._replace(shares=tails.shares * factors[tails.columns])
         padded = factors.at[self.columns].get(mode="fill", fill_value=1)
-        return replace(self, weights=self.weights * padded, hubs=hubs)
+        return replace(self, weights=self.weights * padded, tails=tails)
 
     def rough(self) -> Self:
         """The same matrix with faster products, whose long sums lose digits."""
@@ -84,10 +84,10 @@ class SparseRows(Operator):
 
     def __matmul__(self, vector: Any) -> Array:
         vector = self._checked(vector)
-        if self.hubs is not None:
-            tails = self.hubs.shares * vector.at[self.hubs.columns].get(**UNCHECKED)
+        if self.tails is not None:
+            terms = self.tails.shares * vector.at[self.tails.columns].get(**UNCHECKED)
             bound = abs(vector).max() if self.accurate else None
-            vector = jnp.concatenate([vector, self.hubs.sums(tails, bound)])
+            vector = jnp.concatenate([vector, self.tails.sums(terms, bound)])
         return sum_of_terms((weights * values).sum(-1) for weights, values in self._onward(vector))
 
     def __rmatmul__(self, vector: Any) -> Array:
@@ -95,18 +95,18 @@ class SparseRows(Operator):
         vector = self._checked(vector)
         bound = abs(vector).sum() if self.accurate else None
         arrived = spread(self.width, self.columns, self.weights, vector, bound)
-        if self.hubs is None:
+        if self.tails is None:
             return arrived
-        flows = self.hubs.shares * arrived[self.states + self.hubs.owners]
-        return arrived[: self.states] + add_at(self.states, self.hubs.columns, flows, bound)
+        flows = self.tails.shares * arrived[self.states + self.tails.owners]
+        return arrived[: self.states] + add_at(self.states, self.tails.columns, flows, bound)
 
     def least_onward(self, labels: Array) -> Array:
         """For each row, the least of the labels of its own state and of the states it leads to."""
         own = labels.reshape(-1, *[1] * (self.weights.ndim - 1))
-        if (hubs := self.hubs) is not None:
-            tails = jnp.where(hubs.shares > 0, labels[hubs.columns], labels.max())
+        if (tails := self.tails) is not None:
+            onward = jnp.where(tails.shares > 0, labels[tails.columns], labels.max())
             labels = jnp.concatenate(
-                [labels, jax.ops.segment_min(tails, hubs.owners, len(hubs.sizes))]
+                [labels, jax.ops.segment_min(onward, tails.owners, len(tails.sizes))]
             )
         reached = (jnp.where(weights > 0, x, own).min(-1) for weights, x in self._onward(labels))
         return reduce(jnp.minimum, reached, own[..., 0])
@@ -118,16 +118,16 @@ class SparseRows(Operator):
         return [(weights, vector.at[columns].get(**UNCHECKED)) for weights, columns in places]
 
     def tail_rows(self) -> Array:
-        """For each entry of a hub, the number of the row that the hub belongs to."""
-        assert self.hubs is not None
+        """For each entry of a tail, the number of the row that the tail belongs to."""
+        assert self.tails is not None
         columns = self.columns.reshape(-1, self.columns.shape[-1])
         rows = jnp.zeros(self.width, jnp.int32).at[columns].max(iota(columns))
-        return rows[self.states + self.hubs.owners]
+        return rows[self.states + self.tails.owners]
 
     @property
     def width(self) -> int:
-        """The number of columns, hubs included."""
-        return self.states + (0 if self.hubs is None else len(self.hubs.sizes))
+        """The number of columns, tails included."""
+        return self.states + (0 if self.tails is None else len(self.tails.sizes))
 
     def row_sums(self) -> Array:
         """The sums of the `screened` entries."""
@@ -150,11 +150,11 @@ class SparseRows(Operator):
         weights = self.weights + (0 if signed else jnp.where(self.weights < 0, jnp.nan, 0))
         dense = jnp.zeros((*self.shape[:-1], self.width), weights.dtype)
         dense = dense.at[(*rows, self.columns)].add(weights)
-        if self.hubs is None:
+        if self.tails is None:
             return dense
         flat, homes = dense.reshape(-1, self.width), self.tail_rows()
-        tails = flat[homes, states + self.hubs.owners] * self.hubs.shares
-        return flat[:, :states].at[homes, self.hubs.columns].add(tails).reshape(self.shape)
+        entries = flat[homes, states + self.tails.owners] * self.tails.shares
+        return flat[:, :states].at[homes, self.tails.columns].add(entries).reshape(self.shape)
 
     def _checked(self, vector: Any) -> Array:
         vector = jnp.asarray(vector)

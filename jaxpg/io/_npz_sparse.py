@@ -8,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxpg.models._packing import Overflow, as_floats, checked_successors
+from jaxpg.models._packing import StoredTails, as_floats, checked_successors
 from jaxpg.models._sparse import SparseMDP
 
 SPARSE = ("successors", "probabilities")
@@ -17,7 +17,7 @@ TAILS = ("tail_sizes", "tail_successors", "tail_probabilities", "tail_rewards")
 
 def sparse_arrays(mdp: SparseMDP) -> dict[str, Any]:
     arrays = [np.asarray(mdp._successors, np.int32), mdp._probabilities]
-    if (tails := mdp._overflow) is not None:
+    if (tails := mdp._tails) is not None:
         arrays += [np.asarray(x, np.int32) for x in (tails.sizes, tails.successors)]
         arrays += [tails.probabilities, tails.rewards]
     return dict(zip(SPARSE + TAILS, arrays, strict=False))
@@ -33,7 +33,7 @@ def sparse_model(successors: np.ndarray, probabilities: np.ndarray, **arguments:
     if not _are_sound(sizes, ends, chances, rewards, states):
         raise ValueError("the tails of its long rows are damaged; save the model again.")
     sizes, ends = (as_floats(x, max(states, sizes.max())) for x in (sizes, ends))
-    tails = Overflow(sizes, ends, jnp.asarray(chances), jnp.asarray(rewards))
+    tails = StoredTails(sizes, ends, jnp.asarray(chances), jnp.asarray(rewards))
     successors = np.where(is_tail, successors, checked)
     return object.__new__(SparseMDP)._build(successors, tails, probabilities, **arguments)
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxpg._xla.promotion import with_promotion
 from jaxpg.models._checks import as_numbers, check_count, float_dtype, is_traced, namespace, refuse
-from jaxpg.models._packing import Overflow, as_floats, check_whole, own_states, tail_sums
+from jaxpg.models._packing import StoredTails, as_floats, check_whole, own_states, tail_sums
 
 MOST_ENTRIES = 2**31 - 1
 # An entry of a tail costs about as much time and memory as this many in a padded row.
@@ -20,7 +20,7 @@ FREE_ENTRIES = 2**16
 def pack(
     state: Any, action: Any, successor: Any, probability: Any, reward: Any, shape: Any
 ) -> tuple[Any, ...]:
-    """Successors, overflow, probabilities, rewards, and which actions have an edge.
+    """Successors, tails, probabilities, rewards, and which actions have an edge.
 
     The vectors of numbers and the shape are those that `checked_numbers` gives.
     """
@@ -31,7 +31,7 @@ def pack(
     width, rows = _best_width(counts), rows[order]
     places = np.arange(len(rows)) - (np.cumsum(counts) - counts)[rows]
     in_tail = (counts > width)[rows] & (places >= width - 1)
-    (long_rows,), tails = np.nonzero(counts > width), order[in_tail]
+    (long_rows,), tail_edges = np.nonzero(counts > width), order[in_tail]
     sizes = counts[long_rows] - width + 1
 
     # Each place is filled from the edges, then from one entry for each tail, then from padding.
@@ -46,24 +46,24 @@ def pack(
 
     successors = laid_out(successor, shape[0] + np.arange(len(sizes)))
     successors = np.where(source < 0, own_states(shape[0]), successors)
-    owners, chances = np.repeat(np.arange(len(sizes)), sizes), probability[tails]
+    owners, chances = np.repeat(np.arange(len(sizes)), sizes), probability[tail_edges]
     masses = tail_sums(chances, owners, len(sizes))
     tail_rewards = 0 * chances
     if reward.ndim == 1:
         where = namespace(probability, reward).where
-        tail_rewards = where(chances > 0, reward[tails], 0)
+        tail_rewards = where(chances > 0, reward[tail_edges], 0)
         means = tail_sums(chances * tail_rewards, owners, len(sizes)) / (masses + (masses == 0))
         reward = laid_out(reward, means)
         tail_rewards = where(tail_rewards == -np.inf, 0, tail_rewards)
-    overflow = None
+    tails = None
     if len(sizes):
         lengths, ends = (
-            as_floats(x, max(shape[0], int(sizes.max()))) for x in (sizes, successor[tails])
+            as_floats(x, max(shape[0], int(sizes.max()))) for x in (sizes, successor[tail_edges])
         )
         # A tail that cannot happen still needs shares that sum to 1.
         chances = chances + (masses == 0)[owners]
-        overflow = Overflow(lengths, ends, jnp.asarray(chances), jnp.asarray(tail_rewards))
-    return successors, overflow, laid_out(probability, masses), reward, counts.reshape(shape) > 0
+        tails = StoredTails(lengths, ends, jnp.asarray(chances), jnp.asarray(tail_rewards))
+    return successors, tails, laid_out(probability, masses), reward, counts.reshape(shape) > 0
 
 
 def scipy_edges(transitions: Any, stacked_by: Any) -> tuple[Any, ...]:

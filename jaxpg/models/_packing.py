@@ -13,8 +13,8 @@ from jaxpg.models._model import DENSE_STATES
 MOST_BANDS = 12
 
 
-class Overflow(NamedTuple):
-    """The tails of long rows, end to end. In its row, tail h is one entry with successor S + h."""
+class StoredTails(NamedTuple):
+    """`Tails` as a model and its file keep them: with their rewards, and all in floats."""
 
     sizes: Any
     successors: Any

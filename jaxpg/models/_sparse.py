@@ -7,14 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxpg.chains._sparse import Hubs, SparseRows
+from jaxpg.chains._sparse import SparseRows, Tails
 from jaxpg.models._alignment import aligned, axes_of
 from jaxpg.models._arguments import as_rewards, stored_arrays, terminal_flags
 from jaxpg.models._checks import as_numbers, is_traced, namespace
 from jaxpg.models._from_edges import checked_numbers, pack, scipy_edges
 from jaxpg.models._mdp import MDP
 from jaxpg.models._model import Edges, Model, TerminalRewards, checked_labels
-from jaxpg.models._packing import Overflow, as_floats, checked_successors, find_bands, own_states
+from jaxpg.models._packing import StoredTails, as_floats, checked_successors, find_bands, own_states
 from jaxpg.models._tables import check_single
 from jaxpg.models._terminal_rewards import appended, check_unpaid
 
@@ -33,11 +33,11 @@ class SparseMDP(Model):
     [[[0.5, 0.5]], [[0.0, 1.0]]]
     """
 
-    _leaves = ("_successors", "_overflow", "_probabilities", *Model._leaves)
+    _leaves = ("_successors", "_tails", "_probabilities", *Model._leaves)
     _static = ("_bands", *Model._static)
 
     _successors: Float[Array, "S A K"]
-    _overflow: Overflow | None
+    _tails: StoredTails | None
     _probabilities: Float[Array, "S A K"]
     _bands: tuple[int, ...] | None
 
@@ -132,11 +132,11 @@ class SparseMDP(Model):
     @classmethod
     def _from_chain(cls, chain: SparseRows, initial: Any) -> Self:
         """The model with one action and no rewards."""
-        overflow, hubs = None, chain.hubs
-        if hubs is not None:
-            sizes, columns = (as_floats(x, chain.width) for x in (hubs.sizes, hubs.columns))
-            overflow = Overflow(sizes, columns, hubs.shares, 0 * hubs.shares)
-        rows = (chain.columns[:, None], overflow, chain.weights[:, None])
+        stored = None
+        if (tails := chain.tails) is not None:
+            sizes, columns = (as_floats(x, chain.width) for x in (tails.sizes, tails.columns))
+            stored = StoredTails(sizes, columns, tails.shares, 0 * tails.shares)
+        rows = (chain.columns[:, None], stored, chain.weights[:, None])
         return object.__new__(cls)._build(
             *rows, np.zeros(chain.states, chain.weights.dtype), initial
         )
@@ -144,7 +144,7 @@ class SparseMDP(Model):
     def _build(
         self,
         successors: Any,
-        overflow: Overflow | None,
+        tails: StoredTails | None,
         probabilities: Any,
         rewards: Any,
         initial: Any = None,
@@ -165,10 +165,10 @@ class SparseMDP(Model):
                 successors = appended(successors + (successors >= shape[-2]), len(lead))
                 ends, goals = appended(ends, len(lead), value=True), goals[-1]
             successors = namespace(successors, ends).where(ends[..., None, None], goals, successors)
-        bands = None if overflow else find_bands(successors)
+        bands = None if tails else find_bands(successors)
         static = (bands, *checked_labels(shape, states, **labels))
-        columns = states + (0 if overflow is None else overflow.sizes.shape[-1])
-        self._fill(as_floats(successors, columns), overflow, *arrays, *static)
+        columns = states + (0 if tails is None else tails.sizes.shape[-1])
+        self._fill(as_floats(successors, columns), tails, *arrays, *static)
         return self
 
     @property
@@ -189,7 +189,7 @@ class SparseMDP(Model):
         if np.ndim(changes.get("rewards", 0)) > self.rewards.ndim:
             self._check_padded("rewards by transition")
         successors = namespace(self._successors).asarray(self._successors).astype(np.int32)
-        same = (successors, self._overflow, as_numbers("probabilities", self._probabilities))
+        same = (successors, self._tails, as_numbers("probabilities", self._probabilities))
         changed = object.__new__(type(self))._build(*same, **arguments)
         if "terminal" not in changes and changed.num_states == self.num_states:
             vars(changed)["_bands"] = self._bands  # tracing would hide them
@@ -209,23 +209,24 @@ class SparseMDP(Model):
     def _mean_rewards(self, rows: SparseRows, transitions: Array) -> Array:
         """Rewards `[S, A, S]`. Those of repeated successors are averaged."""
         assert self.transition_rewards is not None
-        tails, weights = self._overflow, rows.weights * self.transition_rewards
-        if tails is None or rows.hubs is None:
+        stored, weights = self._tails, rows.weights * self.transition_rewards
+        if stored is None or rows.tails is None:
             earned = rows.with_weights(weights)
         else:
             weights = jnp.where(rows.columns < self.num_states, weights, rows.weights)
-            hubs = rows.hubs._replace(shares=rows.hubs.shares * tails.rewards)
-            earned = SparseRows(rows.columns, weights, hubs)
+            tails = rows.tails._replace(shares=rows.tails.shares * stored.rewards)
+            earned = SparseRows(rows.columns, weights, tails)
         return earned.to_dense(signed=True) / jnp.where(transitions > 0, transitions, 1)
 
     def _rows(self) -> SparseRows:
-        tails, hubs = self._overflow, None
-        if tails is not None:
-            sizes, columns = (x.astype(jnp.int32) for x in (tails.sizes, tails.successors))
+        stored, tails = self._tails, None
+        if stored is not None:
+            sizes, columns = (x.astype(jnp.int32) for x in (stored.sizes, stored.successors))
             owners = jnp.repeat(jnp.arange(len(sizes)), sizes, total_repeat_length=len(columns))
-            hubs = Hubs(sizes, owners.astype(jnp.int32), columns, tails.probabilities).normalised()
+            shares = stored.probabilities
+            tails = Tails(sizes, owners.astype(jnp.int32), columns, shares).normalised()
         rows = SparseRows(
-            self._successors.astype(jnp.int32), self._probabilities, hubs, self._bands
+            self._successors.astype(jnp.int32), self._probabilities, tails, self._bands
         )
         return rows.astype(self._probabilities.dtype)
 
@@ -236,13 +237,13 @@ class SparseMDP(Model):
         edges = Edges(
             where[0], where[1], successors, probabilities[where], rewards[where[: rewards.ndim]]
         )
-        if self._overflow is None:
+        if self._tails is None:
             return edges
-        tails = jax.tree.map(np.asarray, self._overflow)
+        tails = jax.tree.map(np.asarray, self._tails)
         return Edges(*tails.unfolded(edges, self.num_states, rewards.ndim == 3))
 
     def _check_padded(self, what: str) -> None:
-        if self._overflow is not None:
+        if self._tails is not None:
             raise ValueError(
                 f"this model has rows too long to pad, so it has no {what} of shape [S, A, K]; "
                 "use edges() and SparseMDP.from_edges."

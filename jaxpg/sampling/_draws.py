@@ -9,7 +9,7 @@ from jaxtyping import Array
 from jaxpg._xla.products import screened, sum_of_terms
 from jaxpg.chains._transitions import row_tolerance
 from jaxpg.models._model import Model
-from jaxpg.sampling._outcomes import Outcomes, look_up, outcomes, position
+from jaxpg.sampling._outcomes import Outcomes, look_up, outcomes, position, tail_sampler
 
 CACHED = 1 << 18  # entries of the largest table that gets a leaf for each
 LEAF = 16  # entries to a leaf in a larger one, whose whole tree would take too long to build
@@ -93,15 +93,15 @@ class Simulator(NamedTuple):
         action = lax.div(self.actions.draw(uniforms[0], time, state), one)
         place, rest = self.results.descend(uniforms[1], state, action)
         place = lax.div(place, one)
-        *tables, tails = self.outcomes
+        *tables, tails, _, tail_rewards = self.outcomes
         successor, mass, reward = (look_up(table, state, action, place) for table in tables)
         if len(self.outcomes.successors) < len(self.outcomes.probabilities):
             successor = place  # a dense row lists every state
         if tails is not None:
-            hub = successor - len(self.outcomes.probabilities)
-            entry = self.draw_in_tail(rest / mass, jnp.maximum(hub, 0))
-            successor = jnp.where(hub < 0, successor, tails.hubs.columns[entry])
-            reward = jnp.where(hub < 0, reward, tails.rewards[entry].astype(reward.dtype))
+            tail = successor - len(self.outcomes.probabilities)
+            entry = self.draw_in_tail(rest / mass, jnp.maximum(tail, 0))
+            successor = jnp.where(tail < 0, successor, tails.columns[entry])
+            reward = jnp.where(tail < 0, reward, tail_rewards[entry].astype(reward.dtype))
         return action, reward, successor
 
 
@@ -113,5 +113,5 @@ def simulator(mdp: Model, pi: Array) -> Simulator:
     sound = results.is_stochastic() & jnp.isfinite(mdp.rewards)
     ok = start.is_stochastic() & (sound | ~mdp.mask).all()
     return Simulator(
-        start, sum_tree(pi), results, tables, tables.tails and tables.tails.drawer(), ok
+        start, sum_tree(pi), results, tables, tables.tails and tail_sampler(tables.tails), ok
     )

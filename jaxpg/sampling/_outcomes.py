@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
 from jaxpg._xla.products import iota
-from jaxpg.chains._sparse import Hubs
+from jaxpg.chains._sparse import Tails
 from jaxpg.models._model import Model
 from jaxpg.models._sparse import SparseMDP
 
@@ -20,7 +20,9 @@ class Outcomes(NamedTuple):
     successors: Array
     probabilities: Array
     rewards: Array
-    tails: "Tails | None" = None
+    tails: Tails | None = None
+    tail_rows: Any = None  # the row and the reward of each entry of the tails
+    tail_rewards: Any = None
 
     def mean(self, function: Callable[[Array, Array], Array], offsets: Array) -> Array:
         """The expectation of function(reward + offset, successor), where offsets are `[S, A]`."""
@@ -28,45 +30,38 @@ class Outcomes(NamedTuple):
         terms = function(
             self.rewards + offsets[..., None], jnp.minimum(self.successors, states - 1)
         )
-        if self.tails is not None:
-            hubs, rows, rewards = self.tails
-            in_tails = hubs.shares * function(rewards + offsets.ravel()[rows], hubs.columns)
-            means = hubs.sums(in_tails, abs(in_tails).sum())
+        if (tails := self.tails) is not None:
+            rewards = self.tail_rewards + offsets.ravel()[self.tail_rows]
+            in_tails = tails.shares * function(rewards, tails.columns)
+            means = tails.sums(in_tails, abs(in_tails).sum())
             terms = jnp.where(
                 self.successors < states, terms, look_up(means, self.successors - states)
             )
         return (self.probabilities * terms).sum(-1)
 
 
-class Tails(NamedTuple):
-    """The rest of each long row of a sparse model, with the row and the reward of every entry."""
+def tail_sampler(tails: Tails) -> Callable[[Array, Array], Array]:
+    """A function from a uniform number and a tail to one of its entries, by bisection."""
+    sizes, owners, _, shares = lax.stop_gradient(tails)
+    ends = jnp.cumsum(sizes, dtype=sizes.dtype)
 
-    hubs: Hubs
-    rows: Array
-    rewards: Array
+    def join(left: tuple[Array, Array], right: tuple[Array, Array]) -> tuple[Array, Array]:
+        return right[0], right[1] + jnp.where(left[0] == right[0], left[1], 0)
 
-    def drawer(self) -> Callable[[Array, Array], Array]:
-        """A function from a uniform number and a hub to one of its entries, by bisection."""
-        sizes, owners, _, shares = lax.stop_gradient(self.hubs)
-        ends = jnp.cumsum(sizes, dtype=sizes.dtype)
+    sums = lax.associative_scan(join, (owners, shares))[1]
+    possible = lax.cummax(jnp.where(shares > 0, iota(shares), 0))
 
-        def join(left: tuple[Array, Array], right: tuple[Array, Array]) -> tuple[Array, Array]:
-            return right[0], right[1] + jnp.where(left[0] == right[0], left[1], 0)
+    def draw(uniform: Array, tail: Array) -> Array:
+        def halve(_: int, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
+            low, high = bounds
+            middle = low + (high - low) // 2
+            beyond = (uniform >= sums[middle]) & (middle < high)
+            return jnp.where(beyond, middle + 1, low), jnp.where(beyond, high, middle)
 
-        sums = lax.associative_scan(join, (owners, shares))[1]
-        possible = lax.cummax(jnp.where(shares > 0, iota(shares), 0))
+        bounds = (ends[tail] - sizes[tail], ends[tail] - 1)
+        return possible[lax.fori_loop(0, len(sums).bit_length(), halve, bounds)[0]]
 
-        def draw(uniform: Array, hub: Array) -> Array:
-            def halve(_: int, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
-                low, high = bounds
-                middle = low + (high - low) // 2
-                beyond = (uniform >= sums[middle]) & (middle < high)
-                return jnp.where(beyond, middle + 1, low), jnp.where(beyond, high, middle)
-
-            bounds = (ends[hub] - sizes[hub], ends[hub] - 1)
-            return possible[lax.fori_loop(0, len(sums).bit_length(), halve, bounds)[0]]
-
-        return draw
+    return draw
 
 
 def outcomes(mdp: Model) -> Outcomes:
@@ -75,12 +70,11 @@ def outcomes(mdp: Model) -> Outcomes:
     rewards = jnp.atleast_3d(mdp._given_rewards())
     if not isinstance(mdp, SparseMDP):
         return Outcomes(jnp.arange(mdp.num_states, dtype="int32")[None, None], rows, rewards)
-    tails = None
-    if mdp._overflow is not None:
-        homes = rows.tail_rows()
-        earned = mdp._overflow.rewards if by_transition else mdp.rewards.ravel()[homes]
-        tails = Tails(rows.hubs, homes, earned)
-    return Outcomes(rows.columns, rows.weights, rewards, tails)
+    if mdp._tails is None:
+        return Outcomes(rows.columns, rows.weights, rewards)
+    homes = rows.tail_rows()
+    earned = mdp._tails.rewards if by_transition else mdp.rewards.ravel()[homes]
+    return Outcomes(rows.columns, rows.weights, rewards, rows.tails, homes, earned)
 
 
 def position(shape: tuple[int, ...], index: tuple[Array | int, ...]) -> Array:

@@ -92,7 +92,7 @@ class Definition:
         if hasattr(self.mdp, "transitions"):
             transitions = self.mdp.transitions.astype(self.dtype)
             return jnp.matmul(transitions, values, precision="highest")
-        if (tails := self.mdp._overflow) is not None:
+        if (tails := self.mdp._tails) is not None:
             # Successor S + h stands for the tail of a long row, whose sum must keep its digits.
             sizes, chances = tails.sizes.astype(jnp.int32), tails.probabilities.astype(self.dtype)
             rows = jnp.repeat(jnp.arange(len(sizes)), sizes, total_repeat_length=len(chances))

@@ -74,7 +74,7 @@ def test_a_long_row_pads_no_other():
 
 def test_long_rows_become_dense_with_their_rewards():
     mdp, (*where, probability, reward) = with_hubs(300, terminal=[5], terminal_rewards="ignored")
-    assert mdp._overflow is not None
+    assert mdp._tails is not None
     transitions, earned = np.zeros((2, 300, 2, 300))
     np.add.at(transitions, tuple(where), probability)
     np.add.at(earned, tuple(where), probability * reward)
@@ -90,13 +90,13 @@ def test_long_rows_become_dense_with_their_rewards():
 def test_long_rows_survive_a_change_of_precision():
     mdp, (*where, probability, reward) = with_hubs(300)
     single = SparseMDP.from_edges(*where, probability.astype("f"), reward.astype("f"))
-    hubs = single._rows().astype(float).hubs
-    assert_allclose(np.bincount(hubs.owners, hubs.shares), 1, rtol=1e-14)
+    tails = single._rows().astype(float).tails
+    assert_allclose(np.bincount(tails.owners, tails.shares), 1, rtol=1e-14)
 
     # The graph is searched in float32, in which this step's probability would be 0.
     rows = mdp._rows()
-    rows = replace(rows, hubs=rows.hubs._replace(shares=rows.hubs.shares.at[0].set(1e-60)))
-    assert possible_steps(rows, mdp.mask).hubs.shares[0] > 0
+    rows = replace(rows, tails=rows.tails._replace(shares=rows.tails.shares.at[0].set(1e-60)))
+    assert possible_steps(rows, mdp.mask).tails.shares[0] > 0
 
 
 def test_a_million_terms_meet_in_one_state_without_loss():

@@ -111,7 +111,7 @@ def test_long_rows_names_and_files_keep_a_paid_model(tmp_path):
     names = ["end", *map(str, range(1, states))]
     options = {"terminal": range(1, states), "terminal_rewards": "paid", "state_names": names}
     mdp = SparseMDP.from_edges(state, 0 * state, successor, chance, 1.0 * state, **options)
-    assert mdp._overflow is not None
+    assert mdp._tails is not None
     jaxpg.save(tmp_path / "paid.npz", mdp)
     back = jaxpg.load(tmp_path / "paid.npz")
     assert back.state_names == (*names, "(end)")

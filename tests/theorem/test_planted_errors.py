@@ -48,7 +48,7 @@ classes    | chains.solvers._pivoted_gth:PivotedGTH.poisson | gain_advantages= |
 classes    | chains._pivoting:substitute | differences - differences.T | differences.T - differences
 horizon    | criteria._horizon:_recursions | gamma * advance | advance
 horizon    | criteria._horizon:_recursions | + middle + gamma * later[0] | + middle + later[0]
-sparse     | models._sparse:SparseMDP._rows | self._probabilities, hubs | self._probabilities[..., ::-1], hubs
+sparse     | models._sparse:SparseMDP._rows | self._probabilities, tails | self._probabilities[..., ::-1], tails
 discounted | bellman._implicit:_fields_jvp | / fields["mass"] | * fields["mass"]
 classes    | theorem._gradients:theorem_weights | gradient_terms() | gradient_terms()[:1]
 discounted | theorem._gradients:table_weights | / analysis.result.mass[..., None] | * 1
