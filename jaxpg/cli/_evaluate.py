@@ -10,11 +10,12 @@ import jaxpg
 from jaxpg.cli import _export as export
 from jaxpg.cli import _output as report
 from jaxpg.cli import _pictures as pictures
-from jaxpg.cli._decisions import compare, conditioned
 from jaxpg.cli._inputs import one_problem, pays_nothing
 from jaxpg.cli._options import ResultFlags
 from jaxpg.cli._policy import chosen_policy, masked_mass
 from jaxpg.cli._tables import print_findings, print_occupancy, print_policy
+from jaxpg.control._decisions import compare
+from jaxpg.control._regret import conditioned
 
 
 @dataclass
@@ -44,7 +45,7 @@ def evaluate(flags: EvaluateFlags) -> int:
     mdp, criterion = one_problem(flags)
     shape = pictures.grid_shape(flags, mdp)
     given = chosen_policy(flags.policy, flags, mdp, criterion)
-    pi, removed = conditioned(mdp, given), masked_mass(mdp, given)
+    pi, removed = jax.device_get(conditioned(mdp, given)), masked_mass(mdp, given)
     gap = flags.gap and not pays_nothing(flags)
     with report.progress("Evaluating"):
         result = jax.device_get(jaxpg.evaluate(mdp, pi, criterion))

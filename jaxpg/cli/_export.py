@@ -11,8 +11,8 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from jaxpg.cli import _output as output
-from jaxpg.cli._decisions import Comparison, Optimum
 from jaxpg.cli._options import Flags
+from jaxpg.control._decisions import ActionGaps, RankedRegret
 from jaxpg.io._atomic import replacing
 from jaxpg.io._labels import as_text
 from jaxpg.models._model import Model
@@ -24,7 +24,7 @@ MOST_DECISIONS = 100
 ROWS_AT_ONCE = 1 << 16
 
 
-def comparison_fields(comparison: Comparison) -> Fields:
+def comparison_fields(comparison: RankedRegret) -> Fields:
     best, regret = comparison.best, comparison.regret
     return {
         "optimum": best.solution.objective,
@@ -47,7 +47,7 @@ def as_reported(mdp: Model, fields: Fields) -> Fields:
     return {"costs": mdp.costs, "terminal_states": ends} | names | fields | signed
 
 
-def named_decisions(mdp: Model, pi: np.ndarray, comparison: Comparison) -> list[Fields]:
+def named_decisions(mdp: Model, pi: np.ndarray, comparison: RankedRegret) -> list[Fields]:
     regret, decisions = comparison.regret, []
     for place in comparison.ranking[:MOST_DECISIONS]:
         index = np.unravel_index(place, regret.shape[:-1])
@@ -60,7 +60,7 @@ def named_decisions(mdp: Model, pi: np.ndarray, comparison: Comparison) -> list[
     return decisions
 
 
-def best_actions(mdp: Model, best: Optimum) -> list[list[Any]]:
+def best_actions(mdp: Model, best: ActionGaps) -> list[list[Any]]:
     """For each state at the first step, the actions that tie for best; none if it is terminal."""
     optimal = best.optimal.reshape(-1, *mdp.rewards.shape)[0] & ~np.asarray(mdp.terminal)[:, None]
     names = mdp.action_names or range(mdp.num_actions)
@@ -71,7 +71,7 @@ def _labels(names: Sequence[str] | None, numbers: Any) -> list[Any]:
     return [int(number) if names is None else names[number] for number in numbers]
 
 
-def write_result(name: str, mdp: Model, fields: Fields, best: Optimum | None) -> None:
+def write_result(name: str, mdp: Model, fields: Fields, best: ActionGaps | None) -> None:
     """`fields` are from `as_reported`, and hold the table `policy`."""
     path = Path(name).expanduser()
     with replacing(path) as file:
@@ -83,7 +83,7 @@ def write_result(name: str, mdp: Model, fields: Fields, best: Optimum | None) ->
             _write_rows(file, mdp, _columns(mdp, fields, best), separator)
 
 
-def _columns(mdp: Model, fields: Fields, best: Optimum | None) -> Fields:
+def _columns(mdp: Model, fields: Fields, best: ActionGaps | None) -> Fields:
     """Tables that broadcast to `[S, A]` or `[T, S, A]`."""
     words = ("cost", "action_cost", "cost_per_step") if mdp.costs else ("value", "q_value", "gain")
     columns = {"probability": fields["policy"]}

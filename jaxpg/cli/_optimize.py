@@ -17,10 +17,11 @@ from jaxpg.cli import _export as export
 from jaxpg.cli import _output as report
 from jaxpg.cli import _pictures as pictures
 from jaxpg.cli import _tables as tables
-from jaxpg.cli._decisions import compare, conditioned, find_optimum
 from jaxpg.cli._inputs import check_room, member_keys, one_problem
 from jaxpg.cli._named import whole_numbers
 from jaxpg.cli._options import ResultFlags, count
+from jaxpg.control._decisions import compare, find_optimum
+from jaxpg.control._regret import conditioned
 from jaxpg.models._model import Model
 from jaxpg.theorem._gradients import Params, Policy
 
@@ -84,7 +85,8 @@ def optimize(flags: OptimizeFlags) -> int:
         return _explain_start(flags, mdp, jaxpg.evaluate(mdp, function(params), criterion))
     method = {"optimizer": name, "learning_rate": learning_rate, "natural": natural}
     facts = report.setting(flags, mdp, criterion) | method
-    return _conclude(flags, facts, mdp, criterion, run, conditioned(mdp, function(run.params)))
+    pi = jax.device_get(conditioned(mdp, function(run.params)))
+    return _conclude(flags, facts, mdp, criterion, run, pi)
 
 
 def _conclude(

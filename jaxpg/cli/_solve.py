@@ -3,10 +3,10 @@
 from jaxpg.cli import _export as export
 from jaxpg.cli import _output as report
 from jaxpg.cli import _pictures as pictures
-from jaxpg.cli._decisions import find_optimum
 from jaxpg.cli._inputs import one_problem
 from jaxpg.cli._options import ResultFlags
 from jaxpg.cli._tables import print_findings, print_optimum
+from jaxpg.control._decisions import find_optimum
 
 
 def solve(flags: ResultFlags) -> int:

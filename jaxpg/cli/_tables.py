@@ -7,9 +7,9 @@ import numpy as np
 
 from jaxpg.bellman._criterion import Criterion
 from jaxpg.cli import _output as output
-from jaxpg.cli._decisions import Comparison, Optimum
 from jaxpg.cli._inputs import pays_nothing
 from jaxpg.cli._options import Flags
+from jaxpg.control._decisions import ActionGaps, RankedRegret
 from jaxpg.criteria import Average, Total
 from jaxpg.io._labels import actions_of, states_of
 from jaxpg.models._model import Model
@@ -88,7 +88,7 @@ def _chance(probability: float) -> str:
     return ">0.999" if probability > 0.999 else f"{probability:.3g}"
 
 
-def print_optimum(mdp: Model, criterion: Criterion, best: Optimum) -> None:
+def print_optimum(mdp: Model, criterion: Criterion, best: ActionGaps) -> None:
     """Each state's best actions, and how much worse the next best is."""
     actions, margins = {"best action": best.choices}, None
     others = np.asarray(mdp.mask) & ~best.optimal & ~np.asarray(mdp.terminal)[:, None]
@@ -101,7 +101,7 @@ def print_optimum(mdp: Model, criterion: Criterion, best: Optimum) -> None:
 
 
 def print_policy(
-    mdp: Model, criterion: Criterion, pi: np.ndarray, result: Any, comparison: Comparison | None
+    mdp: Model, criterion: Criterion, pi: np.ndarray, result: Any, comparison: RankedRegret | None
 ) -> None:
     """Each state under a policy, and the decisions that keep it from the optimum."""
     numbers = value_columns(mdp, result) | {"occupancy": result.occupancy}
@@ -150,7 +150,7 @@ def print_findings(flags: Flags, mdp: Model, best: Any) -> None:
         output.note(note)
 
 
-def _print_ties(mdp: Model, criterion: Criterion, best: Optimum) -> None:
+def _print_ties(mdp: Model, criterion: Criterion, best: ActionGaps) -> None:
     tied = (best.optimal.sum(-1) > 1) & np.isfinite(best.solution.values)
     tied = np.atleast_2d(tied)[0] & ~np.asarray(mdp.terminal)
     if tied.any() and not best.is_soft:
@@ -159,7 +159,7 @@ def _print_ties(mdp: Model, criterion: Criterion, best: Optimum) -> None:
             print("Take the first in each, since other mixtures of ties may loop for ever.")
 
 
-def _print_decisions(mdp: Model, pi: np.ndarray, result: Any, comparison: Comparison) -> None:
+def _print_decisions(mdp: Model, pi: np.ndarray, result: Any, comparison: RankedRegret) -> None:
     count, regret = len(comparison.ranking), comparison.regret.sum(-1)
     if not count:
         if not np.isnan(regret).any():

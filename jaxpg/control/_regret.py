@@ -3,17 +3,19 @@
 from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxpg._xla.promotion import jit
 from jaxpg._xla.tangents import nan_unless
 from jaxpg.bellman._criterion import Comparison, Criterion, time_steps
+from jaxpg.bellman._public import Evaluation, Solution
 from jaxpg.control._solve import solve
 from jaxpg.criteria import Average, Total
 from jaxpg.evaluation._evaluate import analyse, evaluate
 from jaxpg.models._model import Model
-from jaxpg.models._tables import policy_table
+from jaxpg.models._tables import condition, policy_table
 
 
 def regret(mdp: Model, pi: Any, criterion: Criterion) -> Array:
@@ -32,11 +34,34 @@ def regret(mdp: Model, pi: Any, criterion: Criterion) -> Array:
 
 @jit
 def _regret(mdp: Model, table: Array, criterion: Criterion) -> Array:
-    best, (own, problem, *_) = solve(mdp, criterion), analyse(mdp, table, criterion)
+    own, best = analyse(mdp, table, criterion)[0], solve(mdp, criterion)
+    return regret_shares(mdp, table, criterion, own, best)
+
+
+@jit(static_argnames="solve_chain")
+def regret_shares(
+    mdp: Model,
+    table: Any,
+    criterion: Criterion,
+    own: Evaluation,
+    best: Solution,
+    solve_chain: bool = True,
+) -> Array:
+    """`regret`, from results at hand. Without `solve_chain`, lost gain and loops are left out."""
+    problem = criterion._pose(mdp, conditioned(mdp, table))
 
     def occupancy(other: Criterion) -> Array:
+        if not solve_chain:
+            return jnp.zeros_like(problem.initial)
         return evaluate(mdp.replace(rewards=jnp.zeros_like(mdp.rewards)), table, other).occupancy
 
     chain = (partial(occupancy, Total()), partial(occupancy, Average()))
     shares = criterion._regret(Comparison(problem, own, best, *chain))
     return jnp.where(problem.live, shares, 0) * nan_unless(best.ok & own.ok, table.dtype)
+
+
+@jit
+def conditioned(mdp: Model, table: Any) -> Array:
+    """The table of `condition`, with or without a time axis."""
+    at_one_time = partial(condition, mask=mdp.mask, terminal=mdp.terminal)
+    return (at_one_time if table.ndim == 2 else jax.vmap(at_one_time))(table)[0]

@@ -1,16 +1,17 @@
-"""Which actions are best, and what a policy loses by taking others. All of it is in NumPy."""
+"""Which actions are best, which tie, and where a policy loses most. The results are concrete."""
 
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-import jaxpg
 from jaxpg.bellman._criterion import Criterion
+from jaxpg.control._regret import regret_shares
+from jaxpg.control._solve import solve
 from jaxpg.models._model import Model
 
 
-class Optimum(NamedTuple):
+class ActionGaps(NamedTuple):
     """A solution, and how each action compares with it. Tables may have a time axis.
 
     Attributes:
@@ -33,7 +34,7 @@ class Optimum(NamedTuple):
         return policy if self.is_soft else self.optimal.astype(np.int8) + (policy > 0)
 
 
-class Comparison(NamedTuple):
+class RankedRegret(NamedTuple):
     """A policy against the optimum.
 
     Attributes:
@@ -42,20 +43,14 @@ class Comparison(NamedTuple):
             does, with the largest regret first.
     """
 
-    best: Optimum
+    best: ActionGaps
     regret: np.ndarray
     ranking: np.ndarray
 
 
-def conditioned(mdp: Model, pi: Any) -> np.ndarray:
-    """`pi` given that the action is allowed. In a terminal state it is uniform."""
-    kept = np.where(np.asarray(mdp.terminal)[:, None], 1, np.asarray(pi)) * np.asarray(mdp.mask)
-    return kept / np.maximum(kept.sum(-1, keepdims=True), np.finfo(kept.dtype).tiny)
-
-
 @np.errstate(invalid="ignore")
-def find_optimum(mdp: Model, criterion: Criterion) -> Optimum:
-    best, mask = jax.device_get(jaxpg.solve(mdp, criterion)), np.asarray(mdp.mask)
+def find_optimum(mdp: Model, criterion: Criterion) -> ActionGaps:
+    best, mask = jax.device_get(solve(mdp, criterion)), np.asarray(mdp.mask)
     values, eps = best.values[..., None], np.finfo(best.values.dtype).eps
     losses = np.where(np.isinf(values) & (best.q_values == values), 0, -best.advantages)
     if best.gain is not None and np.ptp(best.gain) > 0:
@@ -73,26 +68,25 @@ def find_optimum(mdp: Model, criterion: Criterion) -> Optimum:
     if not is_soft:
         losses = np.where(best.policy > 0, 0, losses)
     ties = (losses <= rounding[..., None]) & (not is_soft)
-    return Optimum(best, losses, rounding, ties | (best.policy > 0), is_soft)
+    return ActionGaps(best, losses, rounding, ties | (best.policy > 0), is_soft)
 
 
-@np.errstate(invalid="ignore", divide="ignore")
-def compare(mdp: Model, pi: np.ndarray, criterion: Criterion, result: Any) -> Comparison:
+@np.errstate(invalid="ignore")
+def compare(mdp: Model, pi: np.ndarray, criterion: Criterion, result: Any) -> RankedRegret:
     """`pi` is conditioned, and `result` is its evaluation."""
     best = find_optimum(mdp, criterion)
-    losses = best.losses + (criterion.entropy * np.log(pi) if best.is_soft else 0)
-    weights = np.where(mdp.terminal, 0, result.occupancy)[..., None] * pi
-    regret = np.where(weights > 0, weights * losses, 0)
+    # Rounding must not show as a loss by the best action, or as a gain by one that ties.
+    advantages = np.where(best.optimal, -best.losses, best.solution.advantages)
+    known = (mdp, pi, criterion, result, best.solution._replace(advantages=advantages))
+    regret = np.asarray(regret_shares(*known, solve_chain=False))
     has_loops = criterion._continuing or criterion._episodic
-    if not best.solution.ok:
-        regret[:] = np.nan
-    elif has_loops and not _adds_up(regret, best.solution, result):
-        # Loops and lost gain add terms. Only then is it worth compiling the solver again.
-        regret = np.asarray(jaxpg.regret(mdp, pi, criterion))
+    if has_loops and best.solution.ok and not _adds_up(regret, best.solution, result):
+        # Loops and lost gain add terms. Only then is it worth compiling the solvers for them.
+        regret = np.asarray(regret_shares(*known))
     by_state = regret.sum(-1)
     noise = np.where(np.isinf(result.occupancy), 0, result.occupancy) * best.rounding
     losing = np.flatnonzero(by_state > noise)
-    return Comparison(best, regret, losing[np.argsort(-by_state.flat[losing], kind="stable")])
+    return RankedRegret(best, regret, losing[np.argsort(-by_state.flat[losing], kind="stable")])
 
 
 def _adds_up(regret: np.ndarray, best: Any, result: Any) -> bool:
