@@ -1,10 +1,14 @@
-"""Every example in the docstrings, the README, the manual and the commands' help runs."""
+"""Every example in the docstrings, the README, the manual and the commands' help runs,
+and a command prints what the page shows.
+"""
 
 import doctest
 import importlib
+import io
 import re
 import shlex
 import textwrap
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import jax
@@ -48,8 +52,10 @@ def blocks(page):
 
 
 def commands(text):
-    lines = re.findall(r"^(?:\$ | *)jaxpg (\w.*)", text.replace("\\\n", " "), re.MULTILINE)
-    return [shlex.split(line, comments=True) for line in lines]
+    """The words of each, and the lines that follow it up to the next prompt, if it has a prompt."""
+    pattern = r"^(?:(\$ )| *)jaxpg (\w.*)\n?((?(1)(?:(?!\$ ).*\n)*))"
+    found = re.findall(pattern, text.replace("\\\n", " "), re.MULTILINE)
+    return [(shlex.split(line, comments=True), shown) for _, line, shown in found]
 
 
 def write_tables(page):
@@ -59,17 +65,22 @@ def write_tables(page):
         Path(name).write_text(text, encoding="utf-8")
 
 
-def run(words):
+def run(words, shown):
     """Sizes are cut. A command that needs other hosts or the reader's own file is only parsed."""
     name, *flags = words
     with PROGRAM.commands[name].make_context(name, flags) as context:
         given = context.params
     model = Path(given["model"] or "")
     if given.get("coordinator") or (model.suffix and not model.exists()):
+        assert not shown, "nothing would check this output"
         return
     smaller = ["--batch", "8"] * (name == "verify")
     smaller += ["--states", str(MOST_STATES)] * ((given["states"] or 0) > MOST_STATES)
-    assert cli.main(words + smaller) == 0, words
+    with redirect_stdout(io.StringIO()) as output:
+        assert cli.main(words + smaller) == 0, words
+    printed = output.getvalue()
+    assert printed and not re.search(r"\bnan\b", printed, re.IGNORECASE), printed
+    assert doctest.OutputChecker().check_output(shown or "...", printed, doctest.ELLIPSIS), printed
 
 
 def as_case(page):
@@ -90,8 +101,8 @@ def test_pages(page, tmp_path, monkeypatch, request):
         if language == "python":
             exec(compile(text, page.name, "exec"), names)
         elif language in SHELLS:
-            for words in commands(text):
-                run(words)
+            for words, shown in commands(text):
+                run(words, shown)
         else:
             assert language in DATA and ">>>" not in text, "nothing would run this block"
 
@@ -119,5 +130,5 @@ def test_help(name, tmp_path, monkeypatch):
     write_tables(ROOT / "docs/command-line.md")
     examples = commands(PROGRAM.epilog if name == "jaxpg" else PROGRAM.commands[name].help)
     assert examples
-    for words in examples:
-        run(words)
+    for words, shown in examples:
+        run(words, shown)
