@@ -49,6 +49,7 @@ def test_each_mistake_is_named(build, max_steps, mistake, name):
         assert_unbiased(numpy_reinforce(case, mistake, max_steps), *case, max_steps=max_steps)
 
 
+@pytest.mark.slow
 def test_too_few_samples_do_not_pass():
     case = off_by_one_case()
     with pytest.raises(AssertionError, match="Inconclusive"):

@@ -5,6 +5,7 @@ over fifty sizes of model would get there, so near the limit JAX is told to drop
 """
 
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +26,10 @@ def watch() -> None:
         if event != COMPILED or time.monotonic() < next_check:
             return
         # Mappings that survived the last time are not JAX's, and are no reason to start again.
-        if _count() > max(int(LIMIT.read_text()) - SPARE, kept + SPARE // 8):
-            jax.clear_caches()
-            kept = _count()
+        with suppress(OSError):  # this runs within anyone's compilation, and must not break it
+            if _count() > max(int(LIMIT.read_text()) - SPARE, kept + SPARE // 8):
+                jax.clear_caches()
+                kept = _count()
         next_check = time.monotonic() + 1
 
     jax.monitoring.register_event_duration_secs_listener(after)

@@ -38,11 +38,11 @@ def adjoint_constant(inputs: Any, solution: Any) -> tuple[Any, Any]:
     return inputs, solution
 
 
-def _hold_jvp(primals: Any, tangents: Any) -> Any:
+def _adjoint_jvp(primals: Any, tangents: Any) -> Any:
     return primals, (tangents[0], zero_from_primal(primals[1], symbolic_zeros=True))
 
 
-adjoint_constant.defjvp(_hold_jvp, symbolic_zeros=True)
+adjoint_constant.defjvp(_adjoint_jvp, symbolic_zeros=True)
 
 
 def nan_unless(ok: Bool[Array, "..."], dtype: Any) -> Array:

@@ -36,7 +36,9 @@ def with_lazy_fallback(function: Callable[..., tuple[Output, Array]]) -> Callabl
     """
 
     def call(*arguments: Any) -> Output:
-        for solvers in () if is_traced(arguments) else ((0, 1), (1, None)):
+        # An answer that is not certified is NaN, which `jax_debug_nans` would report.
+        at_once = is_traced(arguments) or jax.debug_nans.value
+        for solvers in () if at_once else ((0, 1), (1, None)):
             with _tried(solvers):
                 output, status = function(*arguments)
             if is_traced(status):

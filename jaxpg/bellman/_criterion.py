@@ -92,6 +92,9 @@ class Criterion(CheckedPytree, ABC):
         constants = self._constants(table.dtype)
         return Problem(transitions, rewards, initial, mdp.mask, mdp.terminal, table, *constants)
 
+    def _time_steps(self) -> int | None:
+        return None
+
     def _working_dtype(self, dtype: Any) -> Any:
         """That in which results of this dtype are computed."""
         return dtype
@@ -122,7 +125,7 @@ def time_steps(criterion: Criterion) -> int | None:
             f"criterion is {criterion!r}; give Discounted(gamma), Average(), Total() or "
             "Horizon(steps)."
         )
-    return vars(criterion).get("steps")
+    return criterion._time_steps()
 
 
 def rounded_discount(gamma: Any, one_minus_gamma: Any, dtype: Any) -> tuple[Array, Array]:

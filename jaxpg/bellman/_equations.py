@@ -37,11 +37,12 @@ class Equations(Criterion, ABC):
 
     @staticmethod
     @abstractmethod
-    def _grounding(result: Any) -> Grounding: ...
+    def _grounding(result: Any) -> Grounding:
+        """The states that further solves measure from: much visited, and one in each class."""
 
     @staticmethod
     def _unknowns(relative: Potential, gain: Potential, values: Vector) -> Unknowns:
-        """Those that the equations have."""
+        """Of these three, the ones that the criterion's equations solve for."""
         return Unknowns(relative)
 
     @staticmethod

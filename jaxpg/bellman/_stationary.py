@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from jaxpg._status import Status, first_failure
+from jaxpg._status import Status, first_failure, status_unless
 from jaxpg._xla.batching import in_chunks, redo_where
 from jaxpg.bellman._attempts import solve_frozen
 from jaxpg.bellman._criterion import Optimum
@@ -54,7 +54,9 @@ class Stationary(Equations, ABC):
         return prepare(given)[0], with_derivatives(type(self), given, frozen)
 
     def _optimum(self, given: Problem, widen: bool | None) -> Optimum:
-        first, exists = self._first_policy(prepare(given)[0])
+        problem, _, valid = prepare(given)
+        first, exists = self._first_policy(problem)
+        exists = first_failure(status_unless(valid, Status.INVALID_INPUT), exists)
         search = partial(self._search, float(jnp.finfo(given.rewards.dtype).eps))
         best = widened(search, given, first) if widen else search(given, first)
         if widen is None and given.rewards.dtype != jnp.float64:

@@ -70,6 +70,9 @@ class Horizon(Criterion):
         gamma, one_minus_gamma = rounded_discount(self.gamma, self._one_minus_gamma, dtype)
         return gamma, one_minus_gamma, (gamma >= 0) & (gamma <= 1)
 
+    def _time_steps(self) -> int:
+        return self.steps
+
     def _working_dtype(self, dtype: Any) -> Any:
         return np.float64 if self.steps > FLOAT32_STEPS else dtype
 

@@ -186,7 +186,7 @@ class Total(Stationary):
         gaps = 2 * abs(bound.values + bound.infinite_values)
         gaps = jnp.where(bound.ok & ~jnp.isnan(gaps), gaps, jnp.inf)
         if problem.temperature is None:
-            # If the best prize is all but certain, it does not matter how long ties can put it off.
+            # V* − V is also at most ceiling − V, however long ties can repeat.
             gaps = jnp.minimum(
                 gaps, abs(_ceiling(problem, choices) - result.values) + rounding[:, 0]
             )

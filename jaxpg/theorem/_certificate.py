@@ -41,10 +41,9 @@ class Certificate:
     ) -> None:
         self.table, self.criterion, self.analysis, self.eps = table, criterion, analysis, eps
         self.model = model = Definition(mdp, criterion, table.dtype, eps)
-        result, occupancy = analysis.result, analysis.evaluation.occupancy
+        result, self.visits = analysis.result, analysis.evaluation.occupancy
         self.pi = model.policy(table)
         self.x = self._values(result.gain, result.values if model.is_episodic else result.relative)
-        self.visits = jnp.where(jnp.isinf(occupancy), 0, occupancy)
         self.passes = (
             result.transient_visits if model.is_continuing else jnp.zeros_like(model.start)
         )
@@ -61,9 +60,15 @@ class Certificate:
         self.sizes = sizes.sum(0) if sizes.ndim > table.ndim else sizes
 
     def judge(self, autodiff: Array) -> tuple[Array, Array]:
-        """The worst mismatch, and the relative error in d that forward mode could miss."""
+        """The worst mismatch, and the largest relative error that the checks could miss."""
         forward, resolution = self._forward()
         gradient = _ratio(autodiff - self.gradient, self.sizes)
+        # The solver's estimate of its own error widens the limits, so it counts against them too.
+        allowed = residual_limit(len(self.model.start)) * self.eps * self.analysis.result.error
+        terms = self._weighted((self.pi * self.terms).sum(-1), self.gains)
+        resolution = jnp.maximum(
+            resolution, _ratio(self._weighted(allowed, 0 * self.passes), terms)
+        )
         return jnp.max(jnp.stack([forward, gradient, *self._backward(), *self._flow()])), resolution
 
     def _values(self, gain: Array, relative: Array) -> Values:
@@ -132,22 +137,35 @@ class Certificate:
         if model.is_continuing:
             yield _ratio(jnp.asarray(found.gain) - x.level, abs(x.level))
             yield _ratio(gain_errors, self.gains)
-            yield _ratio((self.visits * x.relative).sum(), inherited)  # the bias has mean zero
+            # The bias has mean zero in each closed class, so also if each has a weight of its own.
+            for weights in (1, (1 + result.labels).astype(pi.dtype) / len(x.relative)):
+                yield _ratio((weights * self.visits * x.relative).sum(), inherited)
         if model.is_episodic:
             yield self._endings()
 
     def _endings(self) -> Array:
-        """1 unless ended states are never left, and only infinite ones lead to those that pay."""
-        model, pi, ended = self.model, self.pi, self.ended
+        """1 unless ended states are never left, and each infinity comes from ones that pay."""
+        model, pi, ended, found = self.model, self.pi, self.ended, self.analysis.evaluation
 
-        def leads_to(states: Array) -> Array:
-            return ((pi > 0) & (model.expect(states.astype(pi.dtype)) > 0)).any(-1)
+        def next_to(states: Array) -> Array:
+            return model.expect(states.astype(pi.dtype)) > 0
 
         earned = pi * (model.rewards + model.bonus(pi))
-        pays = ended & (abs(earned.sum(-1)) > 4 * self.eps * abs(earned).sum(-1))
-        endless = ~jnp.isfinite(self.analysis.evaluation.values)
-        misplaced = jnp.where(endless, model.start > 0, pays | leads_to(endless))
-        return (misplaced | (ended & leads_to(~ended))).any().astype(pi.dtype)
+        r_pi, rounding = earned.sum(-1), 4 * self.eps * abs(earned).sum(-1)
+        wrong = ended & ((pi > 0) & next_to(~ended)).any(-1)
+        wrong |= jnp.where(
+            jnp.isfinite(found.values), ended & (abs(r_pi) > rounding), model.start > 0
+        )
+        for sign in (1, -1):
+            # NaN counts as both infinities.
+            infinite, in_q = (~(sign * x < jnp.inf) for x in (found.values, found.q_values))
+            onward = next_to(infinite)
+            wrong |= infinite != ((pi > 0) & onward).any(-1)
+            wrong |= (model.live & (in_q != onward)).any(-1)
+            wrong |= infinite & ~(infinite & ended & (sign * r_pi > -rounding)).any()
+        finite = jnp.isfinite(found.q_values - found.values[:, None])
+        wrong |= (model.live & (jnp.isfinite(found.advantages) != finite)).any(-1)
+        return wrong.any().astype(pi.dtype)
 
     def _flow(self) -> Iterator[Array]:
         """The flow equation, and the mass of d. Forward mode checks the weights of the classes."""

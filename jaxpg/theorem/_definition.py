@@ -16,7 +16,7 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxpg._xla.scatter import add_at
-from jaxpg.bellman._criterion import Criterion, time_steps
+from jaxpg.bellman._criterion import time_steps
 
 
 class Values(NamedTuple):
@@ -27,7 +27,7 @@ class Values(NamedTuple):
 
 
 class Definition:
-    def __init__(self, mdp: Any, criterion: Criterion, dtype: Any, eps: float) -> None:
+    def __init__(self, mdp: Any, criterion: Any, dtype: Any, eps: float) -> None:
         self.mdp, self.dtype = mdp, dtype
         self.is_continuing = criterion._continuing
         self.is_episodic = criterion._episodic
@@ -39,8 +39,8 @@ class Definition:
         self.temperature = jnp.asarray(criterion.entropy if self.has_entropy else 0, dtype)
         self.one_minus_gamma = jnp.zeros((), dtype)
         self.gamma = 1 - self.one_minus_gamma
-        if "gamma" in (given := vars(criterion)):
-            self.gamma, stored = jnp.asarray([given["gamma"], given["_one_minus_gamma"]], dtype)
+        if "gamma" in criterion._leaves:
+            self.gamma, stored = jnp.asarray([criterion.gamma, criterion._one_minus_gamma], dtype)
             self.one_minus_gamma = jnp.where(
                 abs(1 - self.gamma - stored) <= eps, stored, 1 - self.gamma
             )

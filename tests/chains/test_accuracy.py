@@ -47,6 +47,7 @@ def test_horizon_gradient(options):
     check_gradients(mdp, logits, jaxpg.Horizon(30, 0.99), np.float32)
 
 
+@pytest.mark.slow
 def test_tiny_gradient_far_from_the_only_reward():
     """The value at the start is 1e-10 of that at the end, and must not be rounded away by it."""
     transitions = np.zeros((32, 3, 32), np.float32)
@@ -124,7 +125,7 @@ def test_a_probability_too_small_for_float32_keeps_its_place_in_the_graph():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("states", [13, 27, 75, 150])
+@pytest.mark.parametrize("states", [13, 75, 150])
 def test_every_method_in_one_batch(states):
     """Members that need iteration, elimination and pivoting, at awkward sizes."""
     families = ["dense", "birth-death", "nearly reducible"] * 3

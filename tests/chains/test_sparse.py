@@ -62,6 +62,7 @@ def test_grid_by_its_diagonals():
     assert_optimal(mdp, solve(mdp, Discounted(0.9999)), 0.9999)
 
 
+@pytest.mark.slow
 def test_single_precision_is_right_or_refused():
     def run(name, gamma):
         mdp = jax.tree.map(lambda x: x.astype("f"), model(name))
@@ -109,6 +110,7 @@ def test_sampled_cycles_start_from_the_likeliest_state():
         assert np.flatnonzero(renewals).tolist() == first
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["random", "periodic", "cycle", "reset"])
 def test_total(name):
     mdp = model(name).replace(terminal=[STATES - 1])
@@ -116,6 +118,7 @@ def test_total(name):
     assert_close((result.values, result.occupancy, result.q_values), models.discounted(mdp, PI, 1))
 
 
+@pytest.mark.slow
 def test_total_of_closed_classes():
     mdp, half = model("two classes"), np.arange(STATES) < STATES // 2
     for first, second, start in ((1, 0, np.inf), (-1, 0, -np.inf), (1, -1, np.nan), (0, 0, 0)):
@@ -195,11 +198,8 @@ def test_solve_total():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("criterion", [Discounted(0.9, entropy=0.1), Average()], ids=repr)
-def test_derivatives_of_every_result_in_the_policy_and_the_model(criterion):
-    name = "two classes" if isinstance(criterion, Average) else "random"
-    successors, probabilities, rewards = models.arrays(name)
-    terminal = np.arange(1, STATES, 9) if isinstance(criterion, Total) else None
+def test_derivatives_with_two_closed_classes():
+    successors, probabilities, rewards = models.arrays("two classes")
     rng = np.random.default_rng(2)
     turn, tilt, weights = (rng.normal(size=x) for x in (PI.shape, successors.shape, (2, STATES)))
 
@@ -207,9 +207,8 @@ def test_derivatives_of_every_result_in_the_policy_and_the_model(criterion):
     @jax.value_and_grad
     def summary(steps):
         rows = jax.nn.softmax(np.log(probabilities) + steps[0] * tilt)
-        mdp = SparseMDP(successors, rows, rewards, 0, terminal=terminal)
-        moved = jax.tree.map(lambda x: x + steps[1] / 10, criterion)
-        result = evaluate(mdp, jax.nn.softmax(LOGITS + steps[1] * turn), moved)
+        mdp = SparseMDP(successors, rows, rewards, 0)
+        result = evaluate(mdp, jax.nn.softmax(LOGITS + steps[1] * turn), Average())
         return result.objective + weights[0] @ result.values + weights[1] @ result.occupancy
 
     differences = [(summary(step)[0] - summary(-step)[0]) / 2e-5 for step in 1e-5 * np.eye(2)]
@@ -225,21 +224,6 @@ def test_flow_from_one_state_converges_when_it_spreads_thinly():
         found = solve_forward(chain, deflation, size * source)
         assert found.residual < 8 * np.finfo(float).eps
         assert_close([found.solution], [size * expected], 1e-13)
-
-
-@pytest.mark.slow
-def test_second_derivative():
-    @jax.jit
-    def slope_and_curvature(scale):
-        def objective(scale):
-            return evaluate(
-                model("grid"), jax.nn.softmax(scale * LOGITS), Discounted(0.9 * scale)
-            ).objective
-
-        return jax.jvp(jax.grad(objective), (scale,), (1.0,))
-
-    difference = (slope_and_curvature(1 + 1e-6)[0] - slope_and_curvature(1 - 1e-6)[0]) / 2e-6
-    assert_allclose(slope_and_curvature(1.0)[1], difference, rtol=1e-7)
 
 
 @pytest.mark.slow

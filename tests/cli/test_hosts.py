@@ -93,6 +93,7 @@ def test_a_proxy_that_keeps_them_apart_is_named_and_not_awaited_for_ever(start, 
     assert "http_proxy" in err and "DEADLINE_EXCEEDED" in err
 
 
+@pytest.mark.slow
 def test_bad_input_in_one_process_stops_both(start, address):
     processes = [start(*host(address, 0)), start(*host(address, 1), "--gamma", "2")]
     (out, first), (_, second) = (x.communicate(timeout=PATIENCE) for x in processes)

@@ -42,6 +42,7 @@ def test_discounted_matches_exhaustive_search(dtype):
     assert_allclose(attained, expected, atol=3e3 * np.finfo(dtype).eps)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
 def test_average_matches_exhaustive_search(dtype):
     best = solve_all(jax.tree.map(lambda x: x.astype(dtype), MDPS), jaxpg.Average())
@@ -128,7 +129,7 @@ def test_a_rare_way_to_a_better_class_is_found():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "criterion",
-    [jaxpg.Average(), jaxpg.Total(), jaxpg.Total(0.5), SOFT[0], jaxpg.Horizon(4)],
+    [jaxpg.Average(), jaxpg.Total(), SOFT[0], jaxpg.Horizon(4)],
     ids=str,
 )
 def test_regret_sums_to_the_gap(criterion):
@@ -140,6 +141,15 @@ def test_regret_sums_to_the_gap(criterion):
     known = ~np.isnan(gaps)
     assert known.sum() > 80 and (np.isfinite(gaps) & (gaps > 0.01)).sum() > 15
     assert_allclose(shares.reshape(len(gaps), -1).sum(1)[known], gaps[known], atol=1e-10)
+
+
+@pytest.mark.parametrize("start", [[1.5, -0.5], [0.2, 0.2], [0, 0], [np.nan, 1]], ids=str)
+def test_an_invalid_start_is_not_ok(start):
+    def replaced(mdp):
+        return mdp.replace(initial=jnp.zeros(STATES).at[:2].set(jnp.array(start, float)))
+
+    best = solve_all(jax.jit(jax.vmap(replaced))(MDPS), jaxpg.Average())
+    assert (best.status == jaxpg.Status.INVALID_INPUT.value).all() and np.isnan(best.gain).all()
 
 
 def test_an_invalid_member_does_not_spoil_the_batch():

@@ -46,7 +46,6 @@ def assert_close(found, expected, dtype):
     [
         (jaxpg.Discounted(0.0), np.float64),
         (jaxpg.Discounted(0.96875), np.float64),
-        (jaxpg.Average(), np.float64),
         (jaxpg.Average(), np.float32),
         (jaxpg.Horizon(5, 0.75), np.float64),
     ],

@@ -61,6 +61,7 @@ def test_equals_pseudo_inverse(policy, shape, criterion):
     np.testing.assert_allclose(from_critic, exact, atol=1e-12)
 
 
+@pytest.mark.slow
 def test_survives_underflow_of_the_policy_and_of_the_states_it_leads_to():
     """Only action 1, of probability e⁻⁹⁹⁹, leads to state 1, where action 0 pays 4."""
     mdp = jaxpg.MDP(np.eye(2, dtype="f4")[[[0, 1], [1, 1]]], np.float32([[0, 0], [4, 0]]), 0)
@@ -166,6 +167,7 @@ def shared_by_two(theta):
     return policies.aliased([0, 0, 1])(jnp.stack([mixing @ theta, jnp.zeros(2)], 1))
 
 
+@pytest.mark.slow
 def test_rare_states_count_in_full():
     critic = with_rare_state(shared_by_two, jnp.zeros(3), [1e-2, 1e-12, 1e-20, 1e-100])
     np.testing.assert_allclose(critic.values[..., 0], [[1, 1, 2.5]] * 4, atol=1e-12)

@@ -113,6 +113,7 @@ def test_state_values_are_learnt_from_samples(problem):
     assert fit.ok and abs(error).max() < 0.1 * np.ptp(exact)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "estimator",
     [reinforce(episodes=32), actor_critic(lam=0.5, episodes=32), all_actions(states=32)],

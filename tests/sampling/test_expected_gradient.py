@@ -32,6 +32,7 @@ def test_gae_with_a_time_limit_against_enumeration(flag):
     np.testing.assert_allclose(found, wanted, atol=1e-12)
 
 
+@pytest.mark.slow
 def test_lambda_runs_from_the_critic_to_the_theorem():
     problem = (MODEL, softmax, THETA, Discounted(0.8))
     ends = jax.vmap(lambda lam: expected_gradient(*problem, critic=VALUES, lam=lam))(np.arange(2.0))

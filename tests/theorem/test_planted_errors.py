@@ -56,6 +56,10 @@ discounted | theorem._gradients:linearised | pull_back(weights | pull_back(1.02 
 discounted | bellman._result:Result.report | - problem.bonus() | + problem.bonus()
 discounted | bellman._result:Result.report | advantages=advantages | advantages=-advantages
 average    | criteria._average:AverageResult.report | = self.gain * | = 1.02 * self.gain *
+classes    | chains.solvers._pivoted_gth:PivotedGTH.poisson | grounded = from | bias = bias._replace(values=bias.values + (c := limit(jnp.arange(6.0, dtype=gain.dtype))) - problem.initial @ c); grounded = from
+total      | criteria._total:TotalResult.report | finite.q_values + | jnp.nan + finite.q_values +
+total      | criteria._total:TotalResult.report | finite.advantages + | jnp.inf + finite.advantages +
+total      | criteria._total:TotalResult.report | + self.infinite_visits | + jnp.where(self.recurrent, jnp.inf, 0)
 total      | criteria._total:TotalResult.report | finite.occupancy + | problem.terminal + finite.occupancy +
 """
 PLANTS = [[x.strip() for x in line.split(" | ")] for line in ERRORS.strip().splitlines()]
@@ -95,3 +99,13 @@ def test_a_planted_error_fails(setting, name, old, new, monkeypatch):
     assert clean(setting).passed and clean(setting).conclusive
     plant(monkeypatch, name, old, new)
     assert not check(setting).passed
+
+
+def test_a_solver_cannot_excuse_an_error_by_its_own_estimate(monkeypatch):
+    plant(
+        monkeypatch,
+        "chains.solvers._gth:_solution",
+        "broadcast_to(error",
+        "broadcast_to(1e5 * error",
+    )
+    assert not check("discounted").conclusive

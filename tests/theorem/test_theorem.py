@@ -164,3 +164,12 @@ def test_a_plain_call_sees_what_its_policy_closes_over():
 def test_the_table_of_a_compiled_policy_is_still_checked():
     with pytest.raises(ValueError, match=r"policy\(params\) at state 0 sums to 2"):
         jaxpg.policy_gradient(MDP, jaxpg.policies.direct, 2 * PI, DISCOUNTED)
+
+
+@pytest.mark.slow
+def test_no_false_alarm_where_every_reward_is_the_same():
+    """The bias is then nothing but rounding."""
+    for seed in range(60):
+        mdp, logits = draw("dense", 8, seed, np.float32)
+        mdp = mdp.replace(rewards=np.full(8, 0.1, np.float32))
+        assert jaxpg.verify(mdp, jax.nn.softmax, logits, jaxpg.Average()).passed

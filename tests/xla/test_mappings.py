@@ -30,6 +30,7 @@ assert growth() < 0.75 * unwatched
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not _mappings.MAPPINGS.exists(), reason="only Linux has the limit")
 def test_programs_are_dropped_before_the_limit():
     subprocess.run([sys.executable, "-c", LOOP], check=True, timeout=120)

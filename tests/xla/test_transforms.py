@@ -65,6 +65,7 @@ def test_entropy_has_a_finite_hessian_where_a_softmax_nearly_underflows():
     assert abs(jax.jit(hessian)(logits)).max() < 1e-20
 
 
+@pytest.mark.slow
 def test_the_theorem_differentiates_to_the_hessian():
     theorem = partial(jaxpg.policy_gradient, MDP, jax.nn.softmax, criterion=jaxpg.Discounted(0.9))
     expected = jax.hessian(plain_objective)(LOGITS, MDP, 0.9)
@@ -115,6 +116,7 @@ def test_vmap_over_any_subset(axes):
     )
 
 
+@pytest.mark.slow
 def test_gradient_of_nested_vmaps():
     table = jax.vmap(jax.vmap(objective, (0, None, None)), (None, 0, 0))
     found = jax.jit(jax.grad(lambda logits: table(logits, MDPS, GAMMAS).sum()))(ALL_LOGITS)

@@ -4,7 +4,9 @@
     poisson      (I − P) h + g = r,  g = P g         d = d P, reached from μ
     transient    (I − P) V = r until a closed class  d (I − P) = μ outside them
 
-A solver is never differentiated. Derivatives come from its `resolvent`.
+A solver is never differentiated. Derivatives come from its `resolvent`. One that has a fallback
+may return UNCERTIFIED, and keeps no `state`. The last of several gives, as its `state`, `Unknowns`
+whose differences have all their digits.
 """
 
 from abc import ABC, abstractmethod

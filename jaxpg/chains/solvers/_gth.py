@@ -67,7 +67,7 @@ class GTH(ChainSolver):
         return _solution(problem, zero, found, zero), ClosedClasses(absorbing, *[nowhere] * 3)
 
     def normalised(self, problem: Problem) -> tuple[Problem, Any]:
-        """That would take a pass over P. Rows that need it are left to the next solver."""
+        """Rescaling rows would copy P. If their sums are off, the answer is not certified."""
         return problem, True
 
     def batched(self, function: Callable[..., Output], problem: Problem) -> Callable[..., Output]:

@@ -208,7 +208,7 @@ def _solution(
     residual: Array,
     ok: Array,
 ) -> ChainSolution:
-    """That for `rewards` with no offset or gain."""
+    """The solution for `rewards`, taken to have no offset or gain."""
     scale = jnp.full_like(relative, max_over(problem.mean(abs(rewards)) + abs(relative)))
     return ChainSolution(
         offset=0.0,

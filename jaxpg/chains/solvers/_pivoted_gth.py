@@ -24,7 +24,7 @@ from jaxpg.chains.solvers._base import (
     if_finite,
 )
 
-RARE = 0.01
+RARE = 0.01  # the share of the visits that may have rewards beyond the offset
 
 
 class PivotedGTH(ChainSolver):
@@ -71,9 +71,11 @@ class PivotedGTH(ChainSolver):
         grounded = from_fundamental(fundamental, reference)
         occupancy = grounded.distribution(problem.initial, problem.one_minus_gamma)
         found = _solution(problem, elimination, rewards, bias, occupancy)
+        found = found._replace(scale=found.scale + abs(correction))
         inherited = _inherited(found)
         if problem.temperature is None:
-            # Transient states inherit from each other too. Only exact ties need so wide a margin.
+            # Transient states inherit from each other too. With entropy, no action ties, and so
+            # wide a margin would only stop policy iteration early.
             inherited = jnp.maximum(inherited, jnp.minimum(abs(bias.values), found.scale.max()))
 
         # Classes' gains are compared before the correction is rounded into them.
@@ -140,7 +142,7 @@ def _eliminate_by_class(problem: Problem) -> tuple[Elimination, Array, States]:
 def _solution(
     problem: Problem, elimination: Elimination, rewards: Table, x: Potential, occupancy: Vector
 ) -> ChainSolution:
-    """That for `rewards` with no offset or gain."""
+    """The solution for `rewards`, taken to have no offset or gain."""
     step_sizes = abs(rewards) + problem.gamma * x.step_sizes(problem.transitions)
     scale = problem.mean(step_sizes) + abs(problem.one_minus_gamma * x.values)
     return ChainSolution(
