@@ -91,7 +91,7 @@ class Definition:
     def _product(self, values: Array) -> Array:
         if hasattr(self.mdp, "transitions"):
             transitions = self.mdp.transitions.astype(self.dtype)
-            return jnp.matmul(transitions, values, precision="highest")
+            return (transitions * values).sum(-1)
         if (tails := self.mdp._tails) is not None:
             # Successor S + h stands for the tail of a long row, whose sum must keep its digits.
             sizes, chances = tails.sizes.astype(jnp.int32), tails.probabilities.astype(self.dtype)
