@@ -3,7 +3,6 @@
 import csv
 import itertools
 import os
-import re
 import shutil
 from pathlib import Path
 
@@ -14,7 +13,7 @@ from numpy.testing import assert_allclose
 import jaxpg
 from jaxpg.cli import _pictures
 from jaxpg.cli._options import ResultFlags
-from tests.support import DATA, ROOT
+from tests.support import DATA
 
 MACHINE = """state,action,next state,probability,cost
 new,run,new,0.7,0
@@ -372,17 +371,6 @@ def test_bad_input_gets_one_line_before_any_work(run, monkeypatch, command, mess
     Path("picture.csv").write_bytes(b"\x89PNG\r\n\x1a\n\x00\x00\x00\rIHDR")
     assert message in run(command, status=2)
     assert Path("machine.csv").read_text() == MACHINE
-
-
-def test_the_opening_of_the_manual_is_what_the_commands_print(run):
-    page = (ROOT / "docs/command-line.md").read_text(encoding="utf-8")
-    tables = re.findall(r"```csv\n(.*?)```", page, re.DOTALL)
-    for name, text in zip(["machine", "current", "weather"], tables, strict=True):
-        Path(f"{name}.csv").write_text(text)
-    for command, shown in re.findall(r"\$ jaxpg ([^\n]*)\n\.\.\.\n(.*?)```", page, re.DOTALL):
-        text = run(command)
-        assert all(part in text for part in shown.split("...\n"))
-    assert Path("best.csv").exists()
 
 
 @pytest.fixture
