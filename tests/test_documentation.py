@@ -123,7 +123,7 @@ def test_the_manual_lists_every_public_name_and_page():
     assert not [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme]
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", ["jaxpg", *PROGRAM.commands])
 def test_help(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -31,7 +31,7 @@ def numpy_reinforce(case, mistake=None, max_steps=None, episodes=5000):
     return gradients * {"sign": -1, "scale": 3}.get(mistake, 1)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("build", "max_steps", "mistake", "name"),
     [

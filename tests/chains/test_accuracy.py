@@ -57,7 +57,7 @@ def test_tiny_gradient_far_from_the_only_reward():
     check_gradients(mdp, np.zeros((32, 3), np.float32), jaxpg.Discounted(0.99), np.float32)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "criterion",
     [jaxpg.Discounted(0.9, 0.3), jaxpg.Average(0.3), jaxpg.Total(0.3), jaxpg.Horizon(4, 0.9, 0.3)],
@@ -124,7 +124,7 @@ def test_a_probability_too_small_for_float32_keeps_its_place_in_the_graph():
     assert not result.ok and np.isnan(result.objective)  # reading it as 0 would give gain 0 for 1
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize("states", [13, 75, 150])
 def test_every_method_in_one_batch(states):
     """Members that need iteration, elimination and pivoting, at awkward sizes."""

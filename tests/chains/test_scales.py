@@ -23,7 +23,7 @@ def walk(states, forward):
     return chain
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize("criterion", [jaxpg.Discounted(0.99), jaxpg.Horizon(20)], ids=str)
 def test_a_pit_that_is_never_entered_does_not_touch_other_values(criterion):
     base, _ = draw("dense", 7, 0, np.float32)
@@ -54,7 +54,7 @@ def test_solve_finds_a_goal_whose_value_is_discounted_to_almost_nothing():
     assert_allclose(best.objective, 0.5**58, rtol=1e-5)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_solve_finds_an_advantage_too_small_for_float32():
     """Quitting pays 1. Walking pays 2 in the end, after some 3¹² steps against a drift."""
     transitions = np.stack([np.eye(13)[[12] * 13], walk(13, 0.25)], 1)
@@ -69,7 +69,7 @@ def test_a_rare_costly_action_earns_more_entropy_than_it_costs():
     assert jaxpg.solve(mdp, jaxpg.Total(entropy=0.01)).objective == np.inf
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_policy_iteration_gets_past_a_policy_too_nearly_split_for_float32():
     river = jaxpg.examples.river_swim(80)
     best = jaxpg.solve(float32_model(river.transitions, river.rewards), jaxpg.Average())

@@ -51,7 +51,7 @@ def test_discounted_batch():
         assert_close(found, models.discounted(member(BATCH, i), PI, 0.999), 1e-11)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_grid_by_its_diagonals():
     mdp = SparseMDP(*models.arrays("grid"), initial=0, terminal=[STATES - 1])
     assert mdp._bands == (-34, -1, 0, 1, 34)
@@ -174,7 +174,7 @@ def test_solve_average():
         assert_close([returns.max(1)[1:]], [(gain + bias)[1:]])
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_solve_total():
     episodic = models.stacked(["random", "grid", "corridor"], initial=0, terminal=[STATES - 1])
     # With costs, and with one prize that is more steps away than policy iteration may take.
@@ -260,7 +260,7 @@ def test_horizon_and_sampling_with_long_rows():
     assert stats.chisquare(counts, 100_000 * chances).pvalue > 0.001
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_variance_of_reinforce_is_that_of_the_dense_model():
     mdp = models.with_hubs(initial=0)[0]
     mdp = mdp.replace(rewards=mdp.rewards)
@@ -273,7 +273,7 @@ def test_variance_of_reinforce_is_that_of_the_dense_model():
     assert_allclose(variance(mdp), variance(mdp.to_dense()), rtol=1e-10)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_distribution_of_a_sparse_chain():
     chain = models.matrices(model("random"), PI)[1]
     expected = models.long_run(model("random"), PI)[2]

@@ -69,7 +69,7 @@ def test_the_number_of_devices_changes_no_digit(run):
     assert reports[0] == reports[1]
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_large_sparse_model_is_checked_on_several_devices(run):
     report = run("verify --states 2000 --actions 2 --branching 3 --gamma 0.9 --batch 3 --json")
     assert (report["passed"], report["inconclusive"], report["devices"]) == (3, 0, 3)
@@ -161,13 +161,13 @@ def test_members_with_an_infinite_total_are_explained(run):
     assert "loop that pays for ever" in run(command)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_model_with_no_finite_total_is_refused(capsys):
     assert main(["verify", "example:forest", "--gamma", "1", "--batch", "8"]) == 2
     assert "no gradient to check" in capsys.readouterr().err
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_policies_on_a_model_share_one_copy_of_it(run, monkeypatch):
     is_shared = []
 

@@ -70,7 +70,7 @@ def test_two_processes_give_the_report_and_status_of_one(start, address):
     assert {failure["member"] // 8 % 2 for failure in alone["failures"]} == {0, 1}
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize("victim", [0, 1])
 def test_when_one_process_dies_the_other_says_so(start, address, victim):
     flags = ["--batch", "2000000000", "--devices", "1", "--heartbeat", "3"]

@@ -40,7 +40,7 @@ def test_maximum_causal_entropy_inverse_rl_recovers_the_occupancy():
     assert_allclose(visits(TRUE.replace(rewards=learnt)), expert, atol=1e-6)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_model_is_learnt_through_its_soft_optimal_policy():
     """The model has the wrong rewards, so its transitions must make up for them."""
     rewards = jnp.broadcast_to(3 * jnp.arange(5.0)[:, None], (5, 3))

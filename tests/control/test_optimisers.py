@@ -91,7 +91,7 @@ def test_the_others_climb_and_fit_critics(name):
     assert fit.ok and fit.error < 0.2  # from 0.6
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", ["momo", "opaque sam", "lookahead", "MultiSteps"])
 def test_single_steps_and_sampled_critics(name):
     optimizer = SPECIAL[name]
@@ -115,7 +115,7 @@ def keeping_the_loss():
     )
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("criterion", "best"),
     [

@@ -14,7 +14,7 @@ ARMS = np.array([1.0, 0.6, 0.2])
 BANDIT = jaxpg.MDP(np.ones((1, 3, 1)), ARMS[None])
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_line_search_finds_the_stochastic_optimum_of_the_corridor():
     mdp, policy = examples.short_corridor(), policies.aliased([0, 0, 0, 0])
     run = jaxpg.optimize(mdp, policy, jnp.zeros((1, 2)), jaxpg.Total(), optax.lbfgs(), 20)

@@ -86,7 +86,7 @@ SOFT = [
 ]
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize("criterion", SOFT, ids=str)
 def test_no_nearby_or_distant_policy_is_better(criterion):
     best = jax.device_get(solve_all(MDPS, criterion))
@@ -101,7 +101,7 @@ def test_no_nearby_or_distant_policy_is_better(criterion):
             assert rival <= attained + best.gap[index]
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_soft_total_solves_the_soft_bellman_equation():
     mdp = jaxpg.random_mdp(jax.random.key(0), STATES, ACTIONS).replace(terminal=[4])
     best = jaxpg.solve(mdp, jaxpg.Total(entropy=0.3))
@@ -126,7 +126,7 @@ def test_a_rare_way_to_a_better_class_is_found():
     assert_allclose(solve_all(batch, jaxpg.Average()).gain[0], [2, 2, 0, 0, 0])
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "criterion",
     [jaxpg.Average(), jaxpg.Total(), SOFT[0], jaxpg.Horizon(4)],

@@ -95,7 +95,7 @@ def test_regret_adds_up_to_what_a_policy_loses():
     assert_allclose(shares.sum((1, 2)), losses, rtol=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_advantages_gradients_and_the_soft_optimum():
     criterion, mdps = jaxpg.Total(entropy=0.125), MDPS[::2]
     logits = np.float32(np.random.default_rng(0).normal(size=(STATES, ACTIONS)))
@@ -151,7 +151,7 @@ def test_rounding_in_shaped_rewards_is_no_endless_gain():
     assert_allclose(solve_all(stack(mdps), jaxpg.Total()).objective, expected, atol=1e-6)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_average_finds_a_better_class_at_the_end_of_a_long_walk():
     """Quitting leads to a gain of 1, for sure or on average, and the walk to a gain of 2."""
     mdps, walk = [], quit_or_walk(41)[0][:40, 1]
@@ -166,7 +166,7 @@ def test_average_finds_a_better_class_at_the_end_of_a_long_walk():
     assert_allclose(solve_all(stack(mdps), jaxpg.Average()).objective, 2, rtol=1e-6)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize("criterion", [jaxpg.Average(), jaxpg.Discounted(0.99)], ids=str)
 def test_large_values_elsewhere_hide_no_better_action(criterion):
     """The last state is a pit, and the first action the only way to it or back."""
@@ -199,7 +199,7 @@ def test_average_regret_counts_the_gain_given_up_in_a_slow_leak():
     assert_allclose(shares.sum(), gains.max() - gains[0], rtol=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_the_iterative_solver_is_right_or_refuses(monkeypatch):
     monkeypatch.setattr("jaxpg.models._model.DENSE_STATES", 0)
     actions, everywhere = np.array([1, 2, 1, 1, 2, 2, 0]), np.indices((STATES, ACTIONS, STATES))[2]

@@ -49,7 +49,7 @@ def test_pitfall(case):
         assert_allclose(found, numbers(value), rtol=1e-12, atol=1e-15)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", CASES)
 def test_textbook_case(name):
     mdp = jaxpg.MDP(**np.load(DATA / "cases" / CASES[name]["file"]))

@@ -95,7 +95,7 @@ def solved_models(criterion, draw):
     return mdps, jax.jit(jax.vmap(lambda mdp: jaxpg.solve(mdp, criterion).objective))(mdps)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("criterion", "draw", "policy", "shape", "dtype"),
     [
@@ -244,7 +244,7 @@ def test_nearly_dependent_features_are_right_or_refused(most_entries, monkeypatc
         assert np.isnan(weights).all() or abs(weights - expected).max() < 1e-3 * abs(expected).max()
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("criterion", "most_entries"), [(jaxpg.Average(), 1000), (jaxpg.Horizon(2), 0)]
 )

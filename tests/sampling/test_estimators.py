@@ -57,7 +57,7 @@ def test_reinforce_is_unbiased_with_the_exact_variance(problem):
     np.testing.assert_allclose(report.variance, exact, rtol=0.05)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("problem", "options"),
     [
@@ -99,7 +99,7 @@ def test_a_compatible_critic_is_learnt_from_samples():
     )
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize("problem", CASES[1:], ids=lambda problem: type(problem[3]).__name__)
 def test_state_values_are_learnt_from_samples(problem):
     mdp, _, theta, criterion = problem

@@ -192,7 +192,7 @@ for seed in range(30):
     subprocess.run([sys.executable, "-c", script], check=True, timeout=300)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize("states", [6, 40])
 def test_the_accelerator_branches_give_the_same_results(states, monkeypatch):
     """Rings, so that they are eliminated, and more of them than a CPU takes in one chunk."""
