@@ -36,14 +36,14 @@ def lazy_jvp(function: Callable[..., Any], primals: Any, tangents: Any, like: An
 
     def push_forward(*arrays: Array) -> list[Array]:
         some = dict(zip(places, arrays[count:], strict=True))
-        return _jvp_in_some(flat, arrays[:count], some)[1]
+        return jvp_in_some(flat, arrays[:count], some)[1]
 
     avals = tuple(jax.typeof(x) for x in jax.tree.leaves(like))
     changes = _lazy_call.bind(*leaves, *moving.values(), function=push_forward, avals=avals)
     return jax.tree.unflatten(jax.tree.structure(like), changes)
 
 
-def of_some(function: Flat, fixed: Sequence[Any]) -> Callable[[dict[int, Array]], list[Array]]:
+def _of_some(function: Flat, fixed: Sequence[Any]) -> Callable[[dict[int, Array]], list[Array]]:
     """`function` of the arguments at some positions."""
     return lambda some: function(*(some.get(i, x) for i, x in enumerate(fixed)))
 
@@ -60,7 +60,7 @@ def transposed(
 
     def pull_back(known: list[Any], weights: dict[int, Array]) -> dict[int, Array]:
         def weighted(inputs: dict[int, Array]) -> dict[int, Array]:
-            results = of_some(function, known)(inputs)
+            results = _of_some(function, known)(inputs)
             return {i: results[i] for i in weights}
 
         return jax.linear_transpose(weighted, linear)(weights)[0]
@@ -79,8 +79,8 @@ class Call(Primitive):
         return False
 
 
-def _jvp_in_some(function: Flat, primals: Sequence[Array], moving: dict[int, Array]) -> Any:
-    return jax.jvp(of_some(function, primals), ({i: primals[i] for i in moving},), (moving,))
+def jvp_in_some(function: Flat, primals: Sequence[Array], moving: dict[int, Array]) -> Any:
+    return jax.jvp(_of_some(function, primals), ({i: primals[i] for i in moving},), (moving,))
 
 
 def _run(*arguments: Array, function: Flat, avals: Any) -> list[Array]:
@@ -95,7 +95,7 @@ def _batch(arguments: Sequence[Array], axes: Sequence[Any], function: Flat, aval
 
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], function: Flat, avals: Any) -> Any:
-    return _jvp_in_some(function, primals, nonzero(tangents))
+    return jvp_in_some(function, primals, nonzero(tangents))
 
 
 def _transpose(cotangents: Sequence[Any], *arguments: Any, function: Flat, avals: Any) -> list[Any]:

@@ -15,7 +15,7 @@ from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array
 
-from jaxpg._xla.lazy import Call, nonzero, of_some, transposed
+from jaxpg._xla.lazy import Call, jvp_in_some, nonzero, transposed
 from jaxpg._xla.products import Operator
 
 Result = TypeVar("Result")
@@ -70,8 +70,7 @@ def _batch(arguments: Sequence[Array], axes: Sequence[Any], jaxpr: ClosedJaxpr) 
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], jaxpr: ClosedJaxpr) -> tuple:
     def push_forward(primals: Sequence[Array], moving: dict[int, Array]) -> list[Any]:
-        inputs = {i: primals[i] for i in moving}
-        changes = jax.jvp(of_some(jaxpr_as_fun(jaxpr), primals), (inputs,), (moving,))[1]
+        changes = jvp_in_some(jaxpr_as_fun(jaxpr), primals, moving)[1]
         return [None if x.dtype == jax.dtypes.float0 else x for x in changes]
 
     results = _x64_call.bind(*primals, jaxpr=jaxpr)

@@ -3,7 +3,6 @@
 from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
@@ -15,7 +14,7 @@ from jaxpg.control._solve import solve
 from jaxpg.criteria import Average, Total
 from jaxpg.evaluation._evaluate import analyse, evaluate
 from jaxpg.models._model import Model
-from jaxpg.models._tables import condition, policy_table
+from jaxpg.models._tables import condition_by_time, policy_table
 
 
 def regret(mdp: Model, pi: Any, criterion: Criterion) -> Array:
@@ -63,5 +62,4 @@ def regret_shares(
 @jit
 def conditioned(mdp: Model, table: Any) -> Array:
     """The table of `condition`, with or without a time axis."""
-    at_one_time = partial(condition, mask=mdp.mask, terminal=mdp.terminal)
-    return (at_one_time if table.ndim == 2 else jax.vmap(at_one_time))(table)[0]
+    return condition_by_time(table, mdp.mask, mdp.terminal)[0].reshape(table.shape)

@@ -42,7 +42,7 @@ from jaxpg.chains._grounded import Vector
 from jaxpg.chains._problem import Problem
 from jaxpg.chains._transitions import Table, inflow, inflows
 from jaxpg.models._checks import check_count
-from jaxpg.models._tables import condition
+from jaxpg.models._tables import condition_by_time
 
 # A step can add about 2 eps of error, of the same sign each time: rounded rows do not sum to 1.
 FLOAT32_STEPS = 32
@@ -137,10 +137,10 @@ def _with_derivatives(steps: int, given: Problem) -> tuple[Problem, Result]:
 
 def _prepare(given: Problem) -> tuple[Problem, Array, Array]:
     """`prepare`, for a policy with a time axis that has length 1 if it is stationary."""
-    pi, mass, valid = jax.vmap(condition, (0, None, None))(given.pi, given.mask, given.terminal)
+    pi, mass, valid = condition_by_time(given.pi, given.mask, given.terminal)
     problem, _, valid_model = prepare(given._replace(pi=given.pi[0]))
     problem, stochastic = problem.normalised()
-    return problem._replace(pi=pi), mass, valid.all() & valid_model & stochastic
+    return problem._replace(pi=pi), mass, valid & valid_model & stochastic
 
 
 @jax.jit(static_argnums=0)

@@ -74,6 +74,13 @@ def condition(pi: Array, mask: Array, terminal: Array) -> tuple[Array, Array, Ar
     return _shares(kept, mass), mass, vector_sum((~valid).astype(pi.dtype)) == 0
 
 
+def condition_by_time(table: Array, mask: Array, terminal: Array) -> tuple[Array, Array, Array]:
+    """`condition`, with a time axis that has length 1 for a stationary policy."""
+    tables = table.reshape(-1, *mask.shape)
+    pi, mass, valid = jax.vmap(condition, (0, None, None))(tables, mask, terminal)
+    return pi, mass, valid.all()
+
+
 @jax.custom_jvp
 def _shares(weights: Array, mass: Array) -> Array:
     return weights / mass[:, None]

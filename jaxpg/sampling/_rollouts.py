@@ -12,10 +12,9 @@ from jaxpg._xla.promotion import jit
 from jaxpg._xla.tangents import nan_unless
 from jaxpg.models._checks import check_count
 from jaxpg.models._model import Model
-from jaxpg.models._tables import policy_table
+from jaxpg.models._tables import condition_by_time, policy_table
 from jaxpg.sampling._draws import simulator
 from jaxpg.sampling._outcomes import look_up
-from jaxpg.sampling._setting import conditioned
 
 
 @readable
@@ -69,7 +68,7 @@ def rollout(
 def _rollout(
     key: Array, mdp: Model, table: Array, steps: int, limit: int, restart: bool
 ) -> Rollout:
-    pi, _, valid_policy = conditioned(mdp, table)
+    pi, _, valid_policy = condition_by_time(table, mdp.mask, mdp.terminal)
     model, terminal = simulator(mdp, pi), mdp.terminal
     ok = model.ok & valid_policy
     uniforms = jax.random.uniform(key, (steps + 1, 2 + restart), table.dtype)

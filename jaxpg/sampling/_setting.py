@@ -15,7 +15,7 @@ from jaxpg.bellman._criterion import Criterion, time_steps
 from jaxpg.criteria import Average, Horizon, Total
 from jaxpg.evaluation._evaluate import Analysis, analyse
 from jaxpg.models._model import Model
-from jaxpg.models._tables import condition
+from jaxpg.models._tables import condition_by_time
 from jaxpg.sampling._update import Update
 
 # States with this share of the most visits count as tied. Rounding would decide a true tie, so the
@@ -30,13 +30,6 @@ class Course(NamedTuple):
     ok: Array
     visits: Array | None = None  # the weight of each state, if it had to be solved for
     renewals: Array | None = None  # one state of each closed class, or none if episodes end
-
-
-def conditioned(mdp: Model, table: Array) -> tuple[Array, Array, Array]:
-    """`condition`, with a time axis that has length 1 for a stationary policy."""
-    tables = table.reshape(-1, *mdp.rewards.shape)
-    pi, mass, valid = jax.vmap(condition, (0, None, None))(tables, mdp.mask, mdp.terminal)
-    return pi, mass, valid.all()
 
 
 def _renewal_states(analysis: Analysis) -> Array:
@@ -56,7 +49,7 @@ class Setting:
     def __init__(self, mdp: Model, table: Array, criterion: Criterion, update: Update) -> None:
         self.mdp, self.table, self.criterion, self.update = mdp, table, criterion, update
         self.dtype = dtype = table.dtype
-        self.pi, self.mass, valid = conditioned(mdp, table)
+        self.pi, self.mass, valid = condition_by_time(table, mdp.mask, mdp.terminal)
         self.live = mdp.mask & ~mdp.terminal[:, None]
         self.gamma, self.one_minus_gamma, temperature, valid_criterion = criterion._constants(dtype)
         self.lam = jnp.asarray(1 if update.lam is None else update.lam, dtype)

@@ -66,9 +66,7 @@ class Certificate:
         # The solver's estimate of its own error widens the limits, so it counts against them too.
         allowed = residual_limit(len(self.model.start)) * self.eps * self.analysis.result.error
         terms = self._weighted((self.pi * self.terms).sum(-1), self.gains)
-        resolution = jnp.maximum(
-            resolution, _ratio(self._weighted(allowed, 0 * self.passes), terms)
-        )
+        resolution = jnp.maximum(resolution, _ratio((self.visits * allowed).sum(), terms))
         return jnp.max(jnp.stack([forward, gradient, *self._backward(), *self._flow()])), resolution
 
     def _values(self, gain: Array, relative: Array) -> Values:
