@@ -1,5 +1,6 @@
 """An assertion for policy-gradient code, and models on which its usual mistakes are large."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -7,16 +8,22 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxpg.bellman._criterion import Criterion
+from jaxpg.bellman._criterion import Criterion, time_steps
 from jaxpg.criteria import Discounted
 from jaxpg.models._mdp import MDP
 from jaxpg.models._model import Model
 from jaxpg.sampling import _audit
-from jaxpg.sampling._expected import expected_gradient
-from jaxpg.sampling._mistakes import explanations
+from jaxpg.sampling._audit import flat
+from jaxpg.sampling._moments import expected_gradient
+from jaxpg.sampling._statistics import Moments, compare
 from jaxpg.theorem._gradients import Params, Policy, policy_gradient
 
 __all__ = ["Case", "assert_unbiased", "discount_case", "off_by_one_case", "truncation_case"]
+DISCOUNT = "missing γᵗ"
+TRUNCATION = "truncation treated as termination"
+OFF_BY_ONE = "returns off by one step"
+SIGN = "wrong sign"
+SCALE = "wrong scale"
 
 
 def assert_unbiased(
@@ -107,3 +114,39 @@ def _case(successors: list[list[int]], rewards: Any, gamma: float) -> Case:
     transitions = np.eye(end + 1)[[*successors, [end, end]]]
     mdp = MDP(transitions, [*rewards, [0, 0]], initial=0, terminal=[end])
     return Case(mdp, jax.nn.softmax, jnp.zeros((end + 1, 2)), Discounted(gamma))
+
+
+def explanations(
+    moments: Moments, problem: Any, max_steps: int | None, up_to_scale: bool, alpha: float
+) -> list[str]:
+    """The shortest combinations of mistakes whose exact mean the samples do not contradict."""
+    found = []
+    for mistakes, mean in _mistaken_means(problem, max_steps):
+        for sign, signs in ((1, []), (-1, [SIGN])):
+            if compare(moments, sign * mean, up_to_scale, alpha).p_value >= alpha:
+                found.append(mistakes + signs)
+            scaled = compare(moments, sign * mean, True, alpha)
+            if scaled.p_value >= alpha and scaled.detectable < 1:
+                found.append([*mistakes, *signs, f"{SCALE} (by {scaled.scale:.3g})"])
+    fewest = min(map(len, filter(None, found)), default=0)
+    return list(dict.fromkeys(" and ".join(names) for names in found if len(names) == fewest > 0))
+
+
+def _mistaken_means(problem: Any, max_steps: int | None) -> Iterator[tuple[list[str], Array]]:
+    mdp, criterion = problem[0], problem[3]
+    gamma = getattr(criterion, "gamma", 1.0)
+    rewards, steps = mdp.rewards, time_steps(criterion)
+    if steps:  # without a time axis, a square table could be read as values by time and state
+        rewards = jnp.broadcast_to(rewards, (steps, *rewards.shape))
+    for discount in [[], [DISCOUNT]] if gamma < 1 else [[]]:
+        options: dict[str, Any] = {"discount_states": not discount, "max_steps": max_steps}
+        immediate = flat(expected_gradient(*problem, critic=rewards, **options))
+        for truncation in [[], [TRUNCATION]] if max_steps else [[]]:
+            critic = "exact" if max_steps and not truncation else None
+            mean = flat(expected_gradient(*problem, critic=critic, **options))
+            yield discount + truncation, mean
+            # A return that starts late lacks its first reward, and may lack one factor γ.
+            late = mean - immediate
+            yield [*discount, *truncation, OFF_BY_ONE], late
+            if 0 < gamma < 1:
+                yield [*discount, *truncation, OFF_BY_ONE], late / gamma

@@ -8,13 +8,12 @@ from collections.abc import Sequence
 import jax
 import typer
 
-from jaxpg.cli._evaluate import evaluate
+from jaxpg.cli._evaluate import evaluate, solve
 from jaxpg.cli._optimize import optimize
 from jaxpg.cli._options import as_command
 from jaxpg.cli._output import printable
-from jaxpg.cli._solve import solve
 from jaxpg.cli._verify import verify
-from jaxpg.io._atomic import on_interrupt
+from jaxpg.io._paths import on_interrupt
 
 BAD_INPUT = 2
 

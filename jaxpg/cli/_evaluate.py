@@ -1,4 +1,4 @@
-"""`jaxpg evaluate`."""
+"""`jaxpg evaluate` and `jaxpg solve`."""
 
 from dataclasses import dataclass
 from typing import Annotated
@@ -9,13 +9,11 @@ from typer import Option
 import jaxpg
 from jaxpg.cli import _export as export
 from jaxpg.cli import _output as report
-from jaxpg.cli import _pictures as pictures
 from jaxpg.cli._inputs import one_problem, pays_nothing
 from jaxpg.cli._options import ResultFlags
 from jaxpg.cli._policy import chosen_policy, masked_mass
-from jaxpg.cli._tables import print_findings, print_occupancy, print_policy
-from jaxpg.control._decisions import compare
-from jaxpg.control._regret import conditioned
+from jaxpg.cli._tables import print_findings, print_occupancy, print_optimum, print_policy
+from jaxpg.control._regret import compare, conditioned, find_optimum
 
 
 @dataclass
@@ -43,7 +41,7 @@ def evaluate(flags: EvaluateFlags) -> int:
       jaxpg evaluate model.npz --policy policy.npy --gamma 1 --terminal 713,714,715
     """
     mdp, criterion = one_problem(flags)
-    shape = pictures.grid_shape(flags, mdp)
+    shape = export.grid_shape(flags, mdp)
     given = chosen_policy(flags.policy, flags, mdp, criterion)
     pi, removed = jax.device_get(conditioned(mdp, given)), masked_mass(mdp, given)
     gap = flags.gap and not pays_nothing(flags)
@@ -59,7 +57,7 @@ def evaluate(flags: EvaluateFlags) -> int:
     if result.ok and flags.output:
         export.write_result(flags.output, mdp, reported | {"policy": pi}, best)
     if result.ok and flags.plot:
-        pictures.draw_policy(flags.plot, mdp, shape, pi, result, best and best.solution)
+        export.draw_policy(flags.plot, mdp, shape, pi, result, best and best.solution)
     if flags.json:
         ranked = {"decisions": export.named_decisions(mdp, pi, comparison)} if comparison else {}
         report.print_json(facts | reported | ranked)
@@ -73,4 +71,38 @@ def evaluate(flags: EvaluateFlags) -> int:
     print_findings(flags, mdp, best and best.solution)
     if best:
         report.conclude_comparison(flags, mdp, best.solution)
+    return report.conclude(flags, mdp, result)
+
+
+def solve(flags: ResultFlags) -> int:
+    """Find the best policy and its values.
+
+    For each state it gives the best action, any that tie with it, and how much worse the next
+    best is. With no criterion, it uses --gamma 0.99.
+
+    \b
+    Examples:
+      jaxpg solve machine.csv --gamma 0.95 --output best.csv
+      jaxpg solve gym:FrozenLake-v1 --gamma 1 --plot lake.png
+      jaxpg solve model.npz --average --json
+    """
+    mdp, criterion = one_problem(flags)
+    shape = export.grid_shape(flags, mdp)
+    with report.progress("Solving"):
+        best = find_optimum(mdp, criterion)
+    result, facts = best.solution, report.setting(flags, mdp, criterion)
+    fields = result._asdict() | {"optimal": best.optimal} | export.observations(flags)
+    fields = export.as_reported(mdp, fields)
+    if result.ok and flags.output:
+        export.write_result(flags.output, mdp, fields, best)
+    if result.ok and flags.plot:
+        export.draw_policy(flags.plot, mdp, shape, result.policy, result)
+    if flags.json:
+        report.print_json(facts | fields | {"best_actions": export.best_actions(mdp, best)})
+    else:
+        search = {"gap": f"at most {report.number(result.gap, 2)}", "steps": result.steps}
+        headline = {"optimum" if mdp.costs else "objective": result.objective}
+        report.print_summary(mdp, facts, headline | search)
+        print_optimum(mdp, criterion, best)
+    print_findings(flags, mdp, result)
     return report.conclude(flags, mdp, result)

@@ -15,13 +15,11 @@ from jaxpg import policies
 from jaxpg.bellman._criterion import Criterion
 from jaxpg.cli import _export as export
 from jaxpg.cli import _output as report
-from jaxpg.cli import _pictures as pictures
 from jaxpg.cli import _tables as tables
 from jaxpg.cli._inputs import check_room, member_keys, one_problem
 from jaxpg.cli._named import whole_numbers
 from jaxpg.cli._options import ResultFlags, count
-from jaxpg.control._decisions import compare, find_optimum
-from jaxpg.control._regret import conditioned
+from jaxpg.control._regret import compare, conditioned, find_optimum
 from jaxpg.models._model import Model
 from jaxpg.theorem._gradients import Params, Policy
 
@@ -73,7 +71,7 @@ def optimize(flags: OptimizeFlags) -> int:
         raise ValueError(f"--optimizer lbfgs cannot go with {other}; use sgd or adam.")
     learning_rate = learning_rate or LEARNING_RATES[name]
     mdp, criterion = one_problem(flags)
-    pictures.grid_shape(flags, mdp)  # a wrong one is refused before the work
+    export.grid_shape(flags, mdp)  # a wrong one is refused before the work
     function, params, project = _start(flags, mdp)
     options = {
         "optimizer": getattr(optax, name)(learning_rate),
@@ -113,9 +111,9 @@ def _conclude(
     if comparison and flags.output:
         export.write_result(flags.output, mdp, fields, comparison.best)
     if comparison and flags.plot and flags.grid:
-        pictures.draw_policy(flags.plot, mdp, pictures.grid_shape(flags, mdp), pi, result)
+        export.draw_policy(flags.plot, mdp, export.grid_shape(flags, mdp), pi, result)
     elif comparison and flags.plot:
-        pictures.draw_run(flags.plot, run, best)
+        export.draw_run(flags.plot, run, best)
     if flags.json:
         ranked = {"decisions": export.named_decisions(mdp, pi, comparison)} if comparison else {}
         report.print_json(facts | {"params": run.params} | fields | ranked)

@@ -1,26 +1,33 @@
-"""The argument and flags that the commands share."""
+"""The argument and flags that the commands share, and checks of the files that they will write."""
 
 import inspect
-from collections.abc import Callable
+import os
+import tempfile
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from importlib import import_module
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import jax
 from typer import Argument, BadParameter, Option
 
-from jaxpg.cli._targets import check_targets
 from jaxpg.io._edge_lists import Findings
+from jaxpg.plot import _figures
+
+SUFFIXES = {"output": (".csv", ".tsv", ".npz"), "plot": _figures.SUFFIXES}
+INPUT_FLAGS = ("model", "policy", "initial", "terminal")
 
 
 def count(least: int, help: str, metavar: str = "N", most: int = 2**31 - 1) -> Any:
     """A whole number. Typer's own bounds would crowd the help."""
+    return Option(metavar=metavar, help=help, callback=lambda x: check_range(least, most, x))
 
-    def check(value: int | None) -> int | None:
-        if value is not None and not least <= value <= most:
-            raise BadParameter(f"{value} is not from {least} to {most:,}.")
-        return value
 
-    return Option(metavar=metavar, help=help, callback=check)
+def check_range(least: int, most: int, value: int | None) -> int | None:
+    if value is not None and not least <= value <= most:
+        raise BadParameter(f"{value} is not from {least} to {most:,}.")
+    return value
 
 
 def _text(metavar: str, help: str, *names: str) -> Any:
@@ -130,3 +137,42 @@ def as_command(command: Callable[[Any], int]) -> Callable[..., int]:
         [parameters[x] for x in names if x in parameters]
     )
     return run
+
+
+def check_targets(flags: Mapping[str, Any]) -> None:
+    for flag in SUFFIXES:
+        if flags.get(flag) is not None:
+            path = Path(flags[flag]).expanduser()
+            if problem := _wrong_kind(path, flag) or _is_input(path, flags) or _unwritable(path):
+                raise ValueError(f"--{flag} is {flags[flag]!r}, which {problem}.")
+    if flags["plot"]:
+        import_module("jaxpg.plot._matplotlib")  # without matplotlib, it says what to install
+
+
+def _wrong_kind(path: Path, flag: str) -> str | None:
+    *first, last = SUFFIXES[flag]
+    if path.is_dir():
+        return "is a folder; give the name of a file"
+    if path.suffix.lower() not in SUFFIXES[flag]:
+        return f"is not a known kind of file; end its name in {', '.join(first)} or {last}"
+    return None
+
+
+def _is_input(path: Path, flags: Mapping[str, Any]) -> str | None:
+    for flag in INPUT_FLAGS if path.exists() else ():
+        text = os.path.expanduser(flags.get(flag) or "")
+        # An array in an archive is given as FILE.npz:NAME.
+        if any(os.path.exists(x) and path.samefile(x) for x in (text, text.rpartition(":")[0])):
+            source = "MODEL" if flag == "model" else f"--{flag}"
+            return f"would overwrite {source}; choose another name"
+    return None
+
+
+def _unwritable(path: Path) -> str | None:
+    if path.exists() and not (path.is_file() and os.access(path, os.W_OK)):
+        return "cannot be replaced; choose another name"
+    try:
+        tempfile.TemporaryFile(dir=path.resolve().parent).close()
+    except OSError as error:
+        return f"cannot be written in {path.parent} ({error.strerror}); choose another folder"
+    return None

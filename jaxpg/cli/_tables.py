@@ -9,7 +9,7 @@ from jaxpg.bellman._criterion import Criterion
 from jaxpg.cli import _output as output
 from jaxpg.cli._inputs import pays_nothing
 from jaxpg.cli._options import Flags
-from jaxpg.control._decisions import ActionGaps, RankedRegret
+from jaxpg.control._regret import ActionGaps, RankedRegret
 from jaxpg.criteria import Average, Total
 from jaxpg.io._labels import actions_of, states_of
 from jaxpg.models._model import Model

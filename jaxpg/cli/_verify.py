@@ -1,28 +1,67 @@
-"""`jaxpg verify`."""
+"""`jaxpg verify`: from its flags to a batch, its chunks and its devices, and on to the report."""
 
+import hashlib
 import math
+import os
 import shlex
 import time
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
-from jaxpg.bellman._criterion import Criterion
+import jax
+import numpy as np
+from typer import Option
+
+from jaxpg import plot
+from jaxpg.bellman._criterion import Criterion, time_steps
 from jaxpg.cli import _inputs as inputs
 from jaxpg.cli import _output as output
-from jaxpg.cli._batch import BatchFlags, chosen_batch, devices_for, settings
 from jaxpg.cli._hosts import HostFlags
-from jaxpg.cli._sweep import Batch, Sweep
-from jaxpg.cli._tally import COUNTS, ERRORS, Failure, Outcomes, Tally
-from jaxpg.criteria import Average
+from jaxpg.cli._inputs import RandomModels
+from jaxpg.cli._options import check_range, count
+from jaxpg.cli._sweep import COUNTS, ERRORS, Batch, Failure, Family, Outcomes, Sweep, Tally
+from jaxpg.criteria import Average, Discounted
+from jaxpg.io._memory import free_memory
+from jaxpg.models._model import Model
 
 PLOTTED_MEMBERS = 1000
 PLOTTED_ENTRIES = 10**6
+CPU_CHUNK_BYTES = 1 << 26
+ACCELERATOR_CHUNK_BYTES = 1 << 31
+# Rounding depends on the size of a chunk, so that must not depend on the devices. A multiple of
+# this many chunks spreads evenly over most hosts.
+SPREAD = 8
+HUGE = 100_000  # states, from which one check takes seconds
+MOST_DEVICES = 1024
+DEVICES_HELP = "How many to use on this host; by default all, or one for each CPU core."
+
+
+def _split_cpu(wanted: int | None) -> int | None:
+    """XLA runs a chunk of small models on one core, so each core becomes a device.
+
+    This is the callback of `--devices`, since JAX fixes its devices at first use.
+    """
+    is_chosen = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
+    is_chosen |= jax.config.values["jax_num_cpu_devices"] > 0
+    if check_range(1, MOST_DEVICES, wanted) or not is_chosen:
+        cores = getattr(os, "process_cpu_count", os.cpu_count)()
+        with suppress(RuntimeError):  # a caller of `main` may have used JAX already
+            jax.config.update("jax_num_cpu_devices", wanted or cores or 1)
+    return wanted
 
 
 @dataclass
-class VerifyFlags(BatchFlags, HostFlags):
-    pass
+class VerifyFlags(HostFlags):
+    batch: Annotated[
+        int | None, count(1, "How many to check; by default 10,000, or fewer if they are large.")
+    ] = None
+    policy: Annotated[Family, Option(help="The class of the random policies.")] = "softmax"
+    first: Annotated[int, count(0, "The number of the first member of the batch.")] = 0
+    chunk: Annotated[int | None, count(1, "How many each device holds in memory at once.")] = None
+    devices: Annotated[int | None, Option(metavar="N", help=DEVICES_HELP, callback=_split_cpu)] = (
+        None
+    )
 
 
 def verify(flags: VerifyFlags) -> int:
@@ -37,10 +76,10 @@ def verify(flags: VerifyFlags) -> int:
       jaxpg verify gym:FrozenLake-v1 --gamma 0.99
     """
     with flags.together():
-        whole = chosen_batch(flags)
+        whole, chunk_bytes = _chosen_batch(flags)
         starts = whole.starts()[flags.process :: flags.processes]
-        used = devices_for(flags, whole, len(starts))
-    flags.check_same(settings(flags, whole))
+        used = _chosen_devices(flags.devices, len(starts), chunk_bytes)
+    flags.check_same(_settings(flags, whole))
     sweep = Sweep(whole, used)
     tallies, seconds = _own_tallies(flags, whole, sweep, starts)
     own = [tally.message() for tally in tallies], seconds, len(used) if starts else 0
@@ -98,8 +137,6 @@ def _report(flags: VerifyFlags, batch: Batch, shares: list[Any]) -> dict[str, An
 
 def _plot(path: str, batch: Batch, sweep: Sweep, report: dict[str, Any]) -> None:
     """The tallies keep no gradients, so the first members and the listed failures run again."""
-    from jaxpg import plot
-
     entries = batch.models.num_states * batch.models.num_actions
     first = batch.members[: min(PLOTTED_MEMBERS, max(PLOTTED_ENTRIES // entries, 1))]
     members = sorted({*first, *(failure["member"] for failure in report["failures"])})
@@ -122,8 +159,8 @@ def _failure(
     chosen: dict[str, Any] = {"average": True}
     if not isinstance(criterion, Average):
         chosen = {"gamma": getattr(criterion, "gamma", 1), "horizon": flags.horizon}
-    names = (*inputs.SIZE_FLAGS, *inputs.ARRAY_FLAGS, "entropy", "policy", "dtype", "seed")
-    given = chosen | {name: getattr(flags, name) for name in names}
+    names = (*inputs.SIZE_FLAGS, *inputs.FILE_FLAGS, "storage", "entropy", "policy", "dtype")
+    given = chosen | inputs.given(flags, [*names, "seed"])
     given |= {"chunk": chunk, "first": member, "batch": 1}
     words = ["jaxpg", "verify", *filter(None, [flags.model])]
     for name, value in given.items():
@@ -171,3 +208,56 @@ def _print_report(report: dict[str, Any]) -> None:
     for failure in report["failures"]:
         print(f"\nMember {failure['member']} failed under {failure['criterion']}:", end=" ")
         print(f"{failure['reason']}. To repeat it:\n  {output.printable(failure['command'])}")
+
+
+def _chosen_batch(flags: VerifyFlags) -> tuple[Batch, int]:
+    """The batch, and the memory that one of its chunks takes."""
+    entropy, first = flags.entropy, flags.first
+    criteria = inputs.chosen_criteria(flags)
+    criteria = criteria or [Discounted(inputs.DEFAULT_GAMMA, entropy), Average(entropy)]
+    models = inputs.chosen_models(flags)
+    size = flags.batch or _default_size(models, criteria[0])
+    shared = inputs.model_bytes(models, flags)
+    each = max(inputs.policy_bytes(models, criterion, flags) for criterion in criteria)
+    if isinstance(models, RandomModels):  # each member has a model of its own
+        shared, each = 0, shared + each
+    budget = CPU_CHUNK_BYTES if jax.default_backend() == "cpu" else ACCELERATOR_CHUNK_BYTES
+    chunks = SPREAD * math.ceil(size / max(budget // each, 1) / SPREAD)
+    chunk = flags.chunk or math.ceil(size / chunks)
+    inputs.check_room(models, shared + each)
+    inputs.check_room(models, shared + chunk * each, "a smaller --batch or --chunk")
+    members = range(first, first + size)
+    return Batch(models, flags.policy, criteria, flags.seed, members, chunk), shared + chunk * each
+
+
+def _chosen_devices(wanted: int | None, chunks: int, chunk_bytes: int) -> tuple[Any, ...]:
+    """As many as have a chunk to work on. Those of a CPU also have to share its memory."""
+    found = jax.local_devices()
+    if (wanted or 0) > len(found):
+        raise ValueError(f"--devices is {wanted}; give at most the {len(found)} of this host.")
+    most = min(wanted or len(found), chunks)
+    if jax.default_backend() == "cpu":
+        most = min(most, free_memory() // (2 * chunk_bytes))
+    return tuple(found[: max(most, 1)])
+
+
+def _settings(flags: VerifyFlags, batch: Batch) -> dict[str, Any]:
+    """What hosts must agree on. A model is known by its numbers, since its path may differ."""
+    digest = hashlib.sha256()
+    for leaf in jax.tree.leaves(batch.models):
+        digest.update(np.ascontiguousarray(leaf))
+    is_random = isinstance(batch.models, RandomModels)
+    return {
+        **{f"--{name}": getattr(flags, name) for name in ("dtype", "policy", "seed", "first")},
+        "the criterion": " and ".join(map(repr, batch.criteria)),
+        "the model": repr(batch.models) if is_random else f"hash {digest.hexdigest()[:12]}",
+        "--batch": len(batch.members),
+        "--chunk": batch.chunk,
+    }
+
+
+def _default_size(models: Model | RandomModels, criterion: Criterion) -> int:
+    """A power of ten that takes seconds, not hours."""
+    states, actions, steps = models.num_states, models.num_actions, time_steps(criterion)
+    work = states**2 * (actions * steps if steps else actions + states / 4)
+    return 1 if states > HUGE else 10 ** min(max(int(math.log10(2e8 / work)), 1), 4)

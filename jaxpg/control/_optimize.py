@@ -1,4 +1,4 @@
-"""Gradient ascent on the exact objective, as one compiled loop."""
+"""Gradient ascent on the exact objective with optax: as one compiled loop, or step by step."""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,14 +11,27 @@ from jax.tree_util import Partial
 from jaxtyping import Array
 
 from jaxpg._display import readable
+from jaxpg._xla.promotion import with_promotion
 from jaxpg._xla.tracing import bounded_jit, traced
 from jaxpg.bellman._criterion import Criterion
-from jaxpg.control._step import Ascent, assess, optimum, start
-from jaxpg.critics._descent import Descent, spoilt
+from jaxpg.control._solve import solve
+from jaxpg.critics._descent import Descent, Loss, cast_like, spoilt, start_descent
+from jaxpg.critics._natural import fit_compatible, natural_gradient
+from jaxpg.evaluation._evaluate import analyse, evaluate
 from jaxpg.models._checks import check_count
 from jaxpg.models._model import Model
-from jaxpg.theorem._gradients import Params, Policy, linearised, policy_gradient
+from jaxpg.theorem._gradients import (
+    Params,
+    Policy,
+    autodiff_gradient,
+    current_policy,
+    linearised,
+    policy_gradient,
+    table_weights,
+    theorem_weights,
+)
 from jaxpg.theorem._parameters import check_function
+from jaxpg.theorem._verify import check_like
 
 
 @readable
@@ -40,6 +53,37 @@ class Run(NamedTuple):
     optimizer_state: Any
     ok: Array
     steps: Array
+
+
+@readable
+class Step(NamedTuple):
+    """The outcome of `optimize_step`.
+
+    Attributes:
+        params, optimizer_state: after the step.
+        objective: before the step, at the parameters that were given.
+        ok: false, with NaN `params`, if that objective is not finite or the step overflowed.
+    """
+
+    params: Params
+    optimizer_state: Any
+    objective: Array
+    ok: Array
+
+
+class Ascent(NamedTuple):
+    """What is maximised, with the user's functions as they are now."""
+
+    mdp: Model
+    criterion: Criterion
+    policy: Partial
+    gradient: Partial
+    project: Partial
+
+    def loss(self, best: Array | None, key: Array | None) -> Loss:
+        """The regret against the objective `best`, or without it the negated objective."""
+        best = jnp.zeros((), self.mdp.rewards.dtype) if best is None else best
+        return Loss(Partial(_loss, best, self), Partial(_direction, self, key))
 
 
 def optimize(
@@ -133,3 +177,164 @@ def _run(
     first = (params, state, jnp.array(True), blank(entry, len(kept)))
     params, state, ok, (objectives, records) = lax.fori_loop(0, steps + 1, one_pass, first)
     return Run(params, objectives, records, state, ok, taken + kept)
+
+
+def optimize_step(
+    mdp: Model,
+    policy: Policy,
+    params: Params,
+    criterion: Criterion,
+    optimizer: Any,
+    optimizer_state: Any,
+    *,
+    gradient: Callable[..., Params] = policy_gradient,
+    key: Array | None = None,
+    project: Callable[[Params], Params] | None = None,
+) -> Step:
+    """One step of `optimize`, for loops of your own. Start from `optimizer.init(params)`.
+
+    >>> import optax
+    >>> mdp, theta, sgd = MDP([[[1.0], [1.0]]], [[0.0, 1.0]]), jnp.zeros((1, 2)), optax.sgd(0.5)
+    >>> step = optimize_step(mdp, jax.nn.softmax, theta, Discounted(0.75), sgd, sgd.init(theta))
+    >>> step.params.tolist(), float(step.objective)
+    ([[-0.5, 0.5]], 2.0)
+    """
+    problem = (mdp, policy, params, criterion)
+    ascent, descent, params, state = start(
+        problem, optimizer, optimizer_state, gradient, project, key
+    )
+    return _step(ascent, descent, params, state, key)
+
+
+@bounded_jit()
+def _step(ascent: Ascent, descent: Descent, params: Params, state: Any, key: Array | None) -> Step:
+    objective, advance = assess(ascent, descent, optimum(ascent, descent), params)
+    params, state, ok = advance(state, key)
+    return Step(spoilt(params, ok), state, objective, ok)
+
+
+def start(
+    problem: tuple[Model, Policy, Params, Criterion],
+    optimizer: Any,
+    state: Any,
+    gradient: Any,
+    project: Any,
+    key: Array | None,
+) -> tuple[Ascent, Descent, Params, Any]:
+    """Check the arguments, and trace the functions among them."""
+    from optax import LookaheadParams
+
+    mdp, policy, params, criterion = problem
+    if isinstance(params, LookaheadParams):
+        raise ValueError(
+            "params is a LookaheadParams; give params.fast, since the slow parameters are kept in "
+            "the optimizer's state."
+        )
+    current, params, _ = current_policy(*problem)
+    check_function("gradient", gradient)
+    if key is not None and gradient in (policy_gradient, autodiff_gradient, natural_gradient):
+        raise ValueError(
+            "key is given, but gradient is exact and draws nothing; leave key out, or pass an "
+            "estimator as gradient."
+        )
+    if gradient in (policy_gradient, natural_gradient):
+        gradient = Partial(gradient)
+    else:
+        gradient = traced(partial(_call_gradient, gradient, policy), key, mdp, params, criterion)
+    if project is None:
+        project = Partial(_unchanged)
+    else:
+        check_function("project", project)
+        project = traced(partial(_projected, project), params)
+    ascent = Ascent(mdp, criterion, current, gradient, project)
+    loss = ascent.loss(jax.ShapeDtypeStruct((), mdp.rewards.dtype), key)  # type: ignore[arg-type]
+    descent, state = start_descent(optimizer, loss, params, state)
+    return ascent, descent, params, state
+
+
+def optimum(ascent: Ascent, descent: Descent) -> Array | None:
+    """The best objective of any policy, if the optimiser needs a loss that is 0 there."""
+    if not descent.reads_level:
+        return None
+    return solve(ascent.mdp, ascent.criterion).objective.astype(ascent.mdp.rewards.dtype)
+
+
+def assess(
+    ascent: Ascent, descent: Descent, best: Array | None, params: Params
+) -> tuple[Array, Callable[[Any, Array | None], tuple[Params, Any, Array]]]:
+    """The objective, and the function that steps from here. They share one evaluation."""
+    objective, slope, direction = _differentiated(ascent, params)
+    value = -objective if best is None else jnp.maximum(best - objective, 0)
+
+    def advance(state: Any, key: Array | None) -> tuple[Params, Any, Array]:
+        # A line search needs the true slope, whatever the direction.
+        loss = ascent.loss(best, key)
+        moved, state, ok = descent.step(loss, state, params, value, slope, direction(key))
+        return ascent.project(moved), state, ok
+
+    return objective, advance
+
+
+def _differentiated(
+    ascent: Ascent, params: Params
+) -> tuple[Array, Params, Callable[[Array | None], Params]]:
+    """The objective, the gradient of the loss, and the direction that stands for it, by key."""
+    mdp, criterion, policy, gradient, _ = ascent
+    table, pull_back = linearised(mdp, policy, params, criterion)
+    analysis = analyse(mdp, table, criterion)
+    slope = pull_back(-table_weights(analysis, theorem_weights(analysis.result), table))
+
+    def direction(key: Array | None) -> Params:
+        if gradient.func is policy_gradient:
+            return slope
+        if gradient.func is natural_gradient:
+            uphill = fit_compatible(mdp, policy, params, analysis, strict=False).weights
+        else:
+            uphill = gradient(key, mdp, params, criterion)
+        return jax.tree.map(jnp.negative, uphill)
+
+    return analysis.evaluation.objective, slope, direction
+
+
+def _loss(best: Array, ascent: Ascent, trial: Params) -> Array:
+    mdp, criterion, policy, _, project = ascent
+    return best - evaluate(mdp, policy(project(trial)), criterion).objective
+
+
+def _direction(ascent: Ascent, key: Array | None, trial: Params, number: int) -> Params:
+    key = None if key is None else jax.random.fold_in(key, number)
+    return _differentiated(ascent, ascent.project(trial))[2](key)
+
+
+def _call_gradient(
+    gradient: Any, policy: Policy, key: Array | None, mdp: Model, params: Params, criterion: Any
+) -> Params:
+    found = gradient(*(() if key is None else (key,)), mdp, policy, params, criterion)
+    check_like(found, params)
+    return found
+
+
+def _projected(project: Callable[[Params], Params], params: Params) -> Params:
+    return cast_like(project(params), params)
+
+
+def _unchanged(params: Params) -> Params:
+    return params
+
+
+@with_promotion
+def project_simplex(table: Any, mask: Any = True) -> Array:
+    """The nearest table whose rows are distributions, with zeros where `mask` is false.
+
+    This is the `project` of projected gradient ascent. optax's `projection_simplex` would make the
+    whole table sum to 1, and loses that sum to rounding after a long step.
+
+    >>> project_simplex(jnp.array([[1.0, 0.5, -1.0], [7.0, 9.0, 0.0]])).tolist()
+    [[0.75, 0.25, 0.0], [0.0, 1.0, 0.0]]
+    """
+    from optax.projections import projection_simplex
+
+    table = jnp.where(mask, jnp.asarray(table), -jnp.inf)
+    # A shift changes nothing, and an entry more than 1 below the largest gets nothing.
+    table = jnp.maximum(table - table.max(-1, keepdims=True), -2.0)
+    return jnp.vectorize(projection_simplex, signature="(a)->(a)")(table)

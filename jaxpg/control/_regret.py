@@ -1,9 +1,11 @@
-"""Which decisions account for the distance to the optimum."""
+"""Which decisions account for the distance to the optimum, and which actions are best or tie."""
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from jaxpg._xla.promotion import jit
@@ -63,3 +65,86 @@ def regret_shares(
 def conditioned(mdp: Model, table: Any) -> Array:
     """The table of `condition`, with or without a time axis."""
     return condition_by_time(table, mdp.mask, mdp.terminal)[0].reshape(table.shape)
+
+
+class ActionGaps(NamedTuple):
+    """A solution, and how each action compares with it. Tables may have a time axis.
+
+    Attributes:
+        losses: V* − Q*, which is what taking the action once loses. It is infinite if the action
+            is forbidden, or under `Average` if it lowers the gain.
+        rounding: for each state, the largest loss that cannot be told from none.
+        optimal: the best action and those that tie with it; with entropy, all that are taken.
+    """
+
+    solution: Any
+    losses: np.ndarray
+    rounding: np.ndarray
+    optimal: np.ndarray
+    is_soft: bool
+
+    @property
+    def choices(self) -> np.ndarray:
+        """2 for the solver's action and 1 for any that tie; with entropy, probabilities."""
+        policy = self.solution.policy
+        return policy if self.is_soft else self.optimal.astype(np.int8) + (policy > 0)
+
+
+class RankedRegret(NamedTuple):
+    """A policy against the optimum.
+
+    Attributes:
+        regret: as from `jaxpg.regret`.
+        ranking: flat indices of the states, or times and states, that lose more than rounding
+            does, with the largest regret first.
+    """
+
+    best: ActionGaps
+    regret: np.ndarray
+    ranking: np.ndarray
+
+
+@np.errstate(invalid="ignore")
+def find_optimum(mdp: Model, criterion: Criterion) -> ActionGaps:
+    best, mask = jax.device_get(solve(mdp, criterion)), np.asarray(mdp.mask)
+    values, eps = best.values[..., None], np.finfo(best.values.dtype).eps
+    losses = np.where(np.isinf(values) & (best.q_values == values), 0, -best.advantages)
+    if best.gain is not None and np.ptp(best.gain) > 0:
+        gain = best.gain - best.gain[0]
+        lowers_gain = gain[:, None] - mdp.expectation(gain) > eps**0.75 * abs(best.gain).max()
+        losses = np.where(lowers_gain, np.inf, losses)
+    losses = np.where(mask & ~np.isnan(losses), np.maximum(losses, 0), np.inf)
+
+    # Values grow with the horizon, but a loss that is a fair part of a reward is never a tie.
+    rewards = np.where(mask, mdp.rewards, np.nan)
+    cap = eps**0.5 * (np.nanmax(rewards) - np.nanmin(rewards)) + 4 * eps * np.nanmax(abs(rewards))
+    size = abs(best.values) + np.nanmax(abs(np.where(best.policy > 0, rewards, 0)), -1)
+    rounding = np.fmin(eps**0.75 * size, cap)
+    is_soft = bool(criterion.entropy)
+    if not is_soft:
+        losses = np.where(best.policy > 0, 0, losses)
+    ties = (losses <= rounding[..., None]) & (not is_soft)
+    return ActionGaps(best, losses, rounding, ties | (best.policy > 0), is_soft)
+
+
+@np.errstate(invalid="ignore")
+def compare(mdp: Model, pi: np.ndarray, criterion: Criterion, result: Any) -> RankedRegret:
+    """`pi` is conditioned, and `result` is its evaluation."""
+    best = find_optimum(mdp, criterion)
+    # Rounding must not show as a loss by the best action, or as a gain by one that ties.
+    advantages = np.where(best.optimal, -best.losses, best.solution.advantages)
+    known = (mdp, pi, criterion, result, best.solution._replace(advantages=advantages))
+    regret = np.asarray(regret_shares(*known, solve_chain=False))
+    has_loops = criterion._continuing or criterion._episodic
+    if has_loops and best.solution.ok and not _adds_up(regret, best.solution, result):
+        # Loops and lost gain add terms. Only then is it worth compiling the solvers for them.
+        regret = np.asarray(regret_shares(*known))
+    by_state = regret.sum(-1)
+    noise = np.where(np.isinf(result.occupancy), 0, result.occupancy) * best.rounding
+    losing = np.flatnonzero(by_state > noise)
+    return RankedRegret(best, regret, losing[np.argsort(-by_state.flat[losing], kind="stable")])
+
+
+def _adds_up(regret: np.ndarray, best: Any, result: Any) -> bool:
+    rounding = np.finfo(regret.dtype).eps ** 0.75 * (abs(best.objective) + abs(result.objective))
+    return bool(abs(best.objective - result.objective - regret.sum()) <= rounding < np.inf)

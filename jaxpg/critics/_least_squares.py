@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from jaxpg._xla.batching import any_member
 from jaxpg._xla.products import matmul, ratio
 from jaxpg._xla.tangents import nan_unless, with_tangent_of
-from jaxpg.critics._regression import probe
+from jaxpg.critics._fitted import probe
 
 Linear = Callable[[Array], Array]
 

@@ -6,20 +6,22 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxpg.io._assembly import assemble, check_room, with_reward_table
-from jaxpg.io._columns import HEADINGS, distinct, flags, probabilities
+from jaxpg.io._assembly import (
+    absorbing_states,
+    assemble,
+    check_room,
+    end_episodes,
+    with_reward_table,
+)
+from jaxpg.io._columns import HEADINGS, distinct, flags, new_labels, probabilities
 from jaxpg.io._delimited import Sheet
-from jaxpg.io._ids import new_labels
 from jaxpg.io._labels import Labels, listing, loosely, named_ends, named_start, shown
 from jaxpg.io._layouts import Columns, read_layout
-from jaxpg.io._misspellings import check_spelling, same_spellings
+from jaxpg.io._mistakes import NORMALIZE, RowSums, check_spelling, same_spellings
 from jaxpg.io._numbers import numbers
 from jaxpg.io._paths import blaming
-from jaxpg.io._row_sums import NORMALIZE, RowSums
-from jaxpg.io._terminal import absorbing_states, end_episodes
-from jaxpg.models._arguments import start_distribution
+from jaxpg.models._arguments import CHOOSE, start_distribution, unclear_rewards
 from jaxpg.models._model import Edges, Model, with_end_name
-from jaxpg.models._terminal_rewards import CHOOSE, unclear_rewards
 
 OPTIONS = (
     *HEADINGS,

@@ -5,10 +5,9 @@ import warnings
 from typing import Any
 
 from jaxpg.io import _edge_lists, _npz
-from jaxpg.io._atomic import replacing
 from jaxpg.io._delimited import SUFFIXES
 from jaxpg.io._edge_lists import Findings
-from jaxpg.io._paths import as_path, check_suffix
+from jaxpg.io._paths import as_path, check_suffix, replacing
 from jaxpg.models._checks import is_traced
 from jaxpg.models._model import Model
 

@@ -1,4 +1,4 @@
-"""Models from the transition tables of Gymnasium environments."""
+"""Models from the transition tables of Gymnasium environments, and environments from models."""
 
 import operator
 import warnings
@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxpg.io._assembly import assemble
+from jaxpg.io._assembly import assemble, end_episodes
 from jaxpg.io._labels import Labels, named_start
-from jaxpg.io._overrides import check_described
-from jaxpg.io._terminal import end_episodes
 from jaxpg.models._arguments import start_distribution
+from jaxpg.models._checks import check_count
 from jaxpg.models._model import Edges, Model, TerminalRewards, with_end_name
 
 _OUTCOME = np.dtype(
@@ -24,6 +23,13 @@ _OUTCOME = np.dtype(
         ("done", np.bool_),
     ]
 )
+# These pass on actions, rewards and starts as they are. A time limit is no part of a model.
+_LIBRARIES = {"gym", "gymnasium", "stable_baselines3"}
+_FAITHFUL = {
+    *("Env", "Wrapper", "OrderEnforcing", "PassiveEnvChecker", "TimeLimit", "Autoreset"),
+    *("ObservationWrapper", "DelayObservation", "FrameStackObservation", "TimeAwareObservation"),
+    *("HumanRendering", "Monitor", "RecordEpisodeStatistics", "RecordVideo", "RenderCollection"),
+}
 
 
 def from_gymnasium(
@@ -167,3 +173,56 @@ def _outcomes(table: Any, observations: Any, actions: Any) -> tuple[Edges, np.nd
         )
     edges = Edges(ends[0], chosen, ends[1], chances, outcomes["reward"])
     return edges, outcomes["done"], max(listed_actions) + 1 - first_action
+
+
+def check_described(env: Any, source: Any) -> None:
+    """Raise unless the table of `source`, the innermost environment, describes `env`."""
+    name = type(source).__name__
+    if getattr(source, "fickle_passenger", False):
+        raise ValueError(f"the table of {name} omits the fickle passenger; make it without one.")
+    for method in ("step", "reset"):
+        layer = env
+        while layer is not source:
+            if _definers(layer, method):
+                raise ValueError(
+                    f"the wrapper {type(layer).__name__} overrides {method}, which the table of "
+                    f"{name} cannot show; pass env.unwrapped, and make any change to the model "
+                    "with replace."
+                )
+            layer = getattr(layer, "env", source)
+        # The first definition is taken to be the one that the table was written for.
+        if len(definers := _definers(source, method)) > 1:
+            raise ValueError(
+                f"{definers[0]} overrides the {method} of {definers[-1]}, which its table P cannot "
+                "show; if P and the start still hold, pass them alone, as "
+                "types.SimpleNamespace(P=..., initial_state_distrib=...)."
+            )
+
+
+def _definers(layer: Any, method: str) -> list[str]:
+    """Who defines `method` and may change what happens, from the last to do so to the first."""
+    patched = [f"this {type(layer).__name__}"] * (method in getattr(layer, "__dict__", ()))
+    return patched + [
+        kind.__name__
+        for kind in type(layer).__mro__
+        if method in vars(kind)
+        and not getattr(vars(kind)[method], "__isabstractmethod__", False)
+        and not (kind.__name__ in _FAITHFUL and kind.__module__.partition(".")[0] in _LIBRARIES)
+    ]
+
+
+def to_gymnasium(mdp: Model, *, one_hot: bool = False, max_steps: int | None = None) -> Any:
+    """An environment that samples `mdp`, so that a training loop runs on a known gradient.
+
+    `info["action_mask"]` marks the allowed actions; any other raises a `ValueError`.
+
+    Args:
+        one_hot: observe float32 vectors instead of state numbers.
+        max_steps: a time limit, which truncates episodes that have not terminated.
+    """
+    from jaxpg.io._simulation import ModelEnv
+
+    if mdp.rewards.ndim != 2:
+        raise ValueError("mdp is a batch; make one environment for each of its models.")
+    limit = None if max_steps is None else check_count("max_steps", max_steps)
+    return ModelEnv(mdp, one_hot, limit)

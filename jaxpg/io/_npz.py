@@ -1,4 +1,7 @@
-"""Models as `.npz` files, whose arrays are the arguments of `MDP` or of `SparseMDP`."""
+"""Models as `.npz` files, whose arrays are the arguments of `MDP` or of `SparseMDP`.
+
+Sparse transitions are `[S, A, K]`. Where rows are too long to pad, successor S + h is tail h.
+"""
 
 import json
 import math
@@ -9,14 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxpg.io._archive import Archive
+from jaxpg.io._assembly import with_absorbing_terminal
 from jaxpg.io._labels import Labels, named_ends, named_start
 from jaxpg.io._memory import BYTES_PER_ENTRY, check_fits
-from jaxpg.io._npz_sparse import SPARSE, TAILS, sparse_arrays, sparse_model
 from jaxpg.io._paths import blaming
-from jaxpg.io._terminal import with_absorbing_terminal
 from jaxpg.models._arguments import terminal_flags
 from jaxpg.models._mdp import MDP
 from jaxpg.models._model import Model
+from jaxpg.models._packing import StoredTails, as_floats, checked_successors
 from jaxpg.models._sparse import SparseMDP
 
 # Version 2 adds sparse models, names and costs. A model with none of them is written as version 1.
@@ -25,6 +28,8 @@ VERSION_NAME = "jaxpg_format"
 DENSE, OPTIONAL = ("transitions",), ("initial", "mask", "terminal")
 OPTIONS = (*DENSE, "rewards", *OPTIONAL, "terminal_rewards")
 LABELS, _LABELLED = "labels", ("state_names", "action_names", "costs")
+SPARSE = ("successors", "probabilities")
+TAILS = ("tail_sizes", "tail_successors", "tail_probabilities", "tail_rewards")
 
 
 def write_npz(file: BinaryIO, mdp: Model) -> None:
@@ -144,3 +149,39 @@ def _bit_for_bit(mdp: Model, saved: dict[str, np.ndarray]) -> Model:
         if abs(old - new).max() <= 64 * np.finfo(new.dtype).eps * abs(new).max():
             vars(mdp)[member] = jnp.asarray(old)
     return mdp
+
+
+def sparse_arrays(mdp: SparseMDP) -> dict[str, Any]:
+    arrays = [np.asarray(mdp._successors, np.int32), mdp._probabilities]
+    if (tails := mdp._tails) is not None:
+        arrays += [np.asarray(x, np.int32) for x in (tails.sizes, tails.successors)]
+        arrays += [tails.probabilities, tails.rewards]
+    return dict(zip(SPARSE + TAILS, arrays, strict=False))
+
+
+def sparse_model(successors: np.ndarray, probabilities: np.ndarray, **arguments: Any) -> SparseMDP:
+    if TAILS[0] not in arguments:
+        return SparseMDP(successors, probabilities, **arguments)
+    sizes, ends, chances, rewards = (arguments.pop(name) for name in TAILS)
+    states = len(np.atleast_1d(successors))
+    is_tail = (successors >= states) & (successors < states + sizes.size)
+    checked, _ = checked_successors(np.where(is_tail, 0, successors), probabilities, batched=False)
+    if not _are_sound(sizes, ends, chances, rewards, states):
+        raise ValueError("the tails of its long rows are damaged; save the model again.")
+    sizes, ends = (as_floats(x, max(states, sizes.max())) for x in (sizes, ends))
+    tails = StoredTails(sizes, ends, jnp.asarray(chances), jnp.asarray(rewards))
+    successors = np.where(is_tail, successors, checked)
+    return object.__new__(SparseMDP)._build(successors, tails, probabilities, **arguments)
+
+
+def _are_sound(
+    sizes: np.ndarray, ends: np.ndarray, chances: np.ndarray, rewards: np.ndarray, states: int
+) -> bool:
+    kinds = "".join(array.dtype.kind for array in (sizes, ends, chances, rewards))
+    if kinds != "iiff" or sizes.ndim != 1 or not sizes.size or sizes.min() < 1:
+        return False
+    if not ends.shape == chances.shape == rewards.shape == (sum(sizes.tolist()),):
+        return False
+    masses = np.add.reduceat(chances, np.cumsum(sizes) - sizes)
+    possible = (ends >= 0) & (ends < states) & (chances >= 0) & np.isfinite(rewards)
+    return bool(possible.all() and ((masses > 0) & np.isfinite(masses)).all())

@@ -1,10 +1,14 @@
-"""The names of files, whose suffixes say what they hold."""
+"""The names of files, and writing one so that a failure or Ctrl-C leaves the old one untouched."""
 
 import os
+import secrets
+import shutil
+import signal
+import threading
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 
 def as_path(path: Any) -> Path:
@@ -27,3 +31,44 @@ def blaming(path: Any) -> Iterator[None]:
         yield
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A new file that takes the place of `path` only once it is complete."""
+    target = path.resolve()
+    draft = target.with_name(f".jaxpg-{secrets.token_hex(8)}.tmp")
+
+    def remove_and_stop(*_: object) -> None:
+        draft.unlink(missing_ok=True)
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGINT)
+
+    # Where Ctrl-C ends the process outright, no `finally` runs.
+    with on_interrupt(remove_and_stop, instead_of=signal.SIG_DFL):
+        try:
+            with draft.open("xb") as file:
+                if target.exists():
+                    shutil.copymode(target, draft)
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(target)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, str(path)) from None
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def on_interrupt(handler: Any, *, instead_of: Any) -> Iterator[None]:
+    """Let `handler` take Ctrl-C for a while, but only if `instead_of` has it now."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGINT) != instead_of:
+        yield
+        return
+    signal.signal(signal.SIGINT, handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, instead_of)

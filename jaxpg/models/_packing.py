@@ -6,11 +6,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxpg.models._checks import as_numbers, is_traced, namespace, refuse
+from jaxpg._xla.promotion import with_promotion
+from jaxpg.models._checks import as_numbers, check_count, float_dtype, is_traced, namespace, refuse
 from jaxpg.models._model import DENSE_STATES
 
 # With more diagonals than this, reading them all is slower than gathering.
 MOST_BANDS = 12
+MOST_ENTRIES = 2**31 - 1
+# An entry of a tail costs about as much time and memory as this many in a padded row.
+TAIL_COST = 4
+# Padding of this size is not worth avoiding.
+FREE_ENTRIES = 2**16
 
 
 class StoredTails(NamedTuple):
@@ -106,3 +112,142 @@ def tail_sums(entries: Any, owners: np.ndarray, count: int) -> Any:
 def check_whole(name: str, numbers: Any) -> None:
     if numbers.size and not jnp.issubdtype(numbers.dtype, jnp.integer):
         raise ValueError(f"{name} holds {numbers.dtype}; give state or action numbers as integers.")
+
+
+@with_promotion
+def pack(
+    state: Any, action: Any, successor: Any, probability: Any, reward: Any, shape: Any
+) -> tuple[Any, ...]:
+    """Successors, tails, probabilities, rewards, and which actions have an edge.
+
+    The vectors of numbers and the shape are those that `checked_numbers` gives.
+    """
+    probability, reward = _checked_amounts(probability, reward, len(state), shape)
+    rows = state * shape[1] + action
+    order = np.argsort(rows, kind="stable")
+    counts = np.bincount(rows, minlength=shape[0] * shape[1])
+    width, rows = _best_width(counts), rows[order]
+    places = np.arange(len(rows)) - (np.cumsum(counts) - counts)[rows]
+    in_tail = (counts > width)[rows] & (places >= width - 1)
+    (long_rows,), tail_edges = np.nonzero(counts > width), order[in_tail]
+    sizes = counts[long_rows] - width + 1
+
+    # Each place is filled from the edges, then from one entry for each tail, then from padding.
+    source = np.full((len(counts), width), -1)
+    source[rows[~in_tail], places[~in_tail]] = order[~in_tail]
+    source[long_rows, -1] = len(rows) + np.arange(len(sizes))
+    source = source.reshape(*shape, width)
+
+    def laid_out(by_edge: Any, by_tail: Any) -> Any:
+        join = namespace(by_edge, by_tail).concatenate
+        return join([by_edge, by_tail.astype(by_edge.dtype), np.zeros(1, by_edge.dtype)])[source]
+
+    successors = laid_out(successor, shape[0] + np.arange(len(sizes)))
+    successors = np.where(source < 0, own_states(shape[0]), successors)
+    owners, chances = np.repeat(np.arange(len(sizes)), sizes), probability[tail_edges]
+    masses = tail_sums(chances, owners, len(sizes))
+    tail_rewards = 0 * chances
+    if reward.ndim == 1:
+        where = namespace(probability, reward).where
+        tail_rewards = where(chances > 0, reward[tail_edges], 0)
+        means = tail_sums(chances * tail_rewards, owners, len(sizes)) / (masses + (masses == 0))
+        reward = laid_out(reward, means)
+        tail_rewards = where(tail_rewards == -np.inf, 0, tail_rewards)
+    tails = None
+    if len(sizes):
+        lengths, ends = (
+            as_floats(x, max(shape[0], int(sizes.max()))) for x in (sizes, successor[tail_edges])
+        )
+        # A tail that cannot happen still needs shares that sum to 1.
+        chances = chances + (masses == 0)[owners]
+        tails = StoredTails(lengths, ends, jnp.asarray(chances), jnp.asarray(tail_rewards))
+    return successors, tails, laid_out(probability, masses), reward, counts.reshape(shape) > 0
+
+
+def scipy_edges(transitions: Any, stacked_by: Any) -> tuple[Any, ...]:
+    """States, actions, successors, probabilities and the model's shape."""
+    from scipy import sparse
+
+    single = sparse.issparse(transitions)
+    parts = [transitions] if single or not np.iterable(transitions) else list(transitions)
+    shapes = sorted({np.shape(part) for part in parts})
+    if not (parts and all(map(sparse.issparse, parts))) or len(shapes) > 1 or len(shapes[0]) != 2:
+        raise ValueError(
+            "transitions must be one SciPy sparse matrix [S·A, S], or a list of one [S, S] for "
+            f"each action, but holds shapes {shapes}; for arrays, use MDP."
+        )
+    rows, states = shapes[0]
+    if not states or rows % states or not (single or rows == states):
+        raise ValueError(f"transitions has shape {shapes[0]}; give [S·A, S], or a list of [S, S].")
+    entries, actions = sparse.vstack(parts, format="coo"), len(parts) * rows // states
+    entries.eliminate_zeros()
+    if stacked_by not in ("state", "action", *[None] * (not single or 1 in (states, actions))):
+        raise ValueError(
+            f"transitions has {rows:,} rows, in an order that it cannot show; pass "
+            "stacked_by='state' if row s·A + a is state s and action a, or stacked_by='action' if "
+            "row a·S + s is, as after scipy.sparse.vstack."
+        )
+    by_state = single and stacked_by == "state"
+    state, action = divmod(entries.row, actions) if by_state else divmod(entries.row, states)[::-1]
+    return state, action, entries.col, entries.data, (states, actions)
+
+
+def _best_width(counts: np.ndarray) -> int:
+    rows_of_length = np.bincount(counts, minlength=2)
+    lengths = np.arange(len(rows_of_length))
+    longer, entries = (x.sum() - np.cumsum(x) for x in (rows_of_length, rows_of_length * lengths))
+    costs = (len(counts) * lengths + TAIL_COST * (entries - longer * (lengths - 1)))[1:]
+    return len(costs) if costs[-1] <= 1.5 * costs.min() + FREE_ENTRIES else int(costs.argmin()) + 1
+
+
+def checked_numbers(
+    state: Any, action: Any, successor: Any, shape: Any
+) -> tuple[Any, tuple[int, int]]:
+    given = {"state": state, "action": action, "successor": successor}
+    if is_traced(given):
+        raise ValueError("state, action and successor fix array shapes, so they cannot be traced.")
+    vectors = {name: as_numbers(name, value) for name, value in given.items()}
+    shapes = [vector.shape for vector in vectors.values()]
+    if len(set(shapes)) > 1 or len(shapes[0]) != 1:
+        raise ValueError(
+            f"state, action and successor have shapes {shapes}; give one for each edge."
+        )
+    for name, vector in vectors.items():
+        check_whole(name, vector)
+    least = {name: int(vector.max(initial=0)) + 1 for name, vector in vectors.items()}
+    if shape is None:
+        shape = (max(least["state"], least["successor"]), least["action"])
+    states, actions = (check_count("shape", size) for size in shape)
+    if states * actions > MOST_ENTRIES:
+        raise ValueError(
+            f"{states:,} states and {actions:,} actions make more than {MOST_ENTRIES:,} pairs; "
+            "number the states and actions from 0, without gaps."
+        )
+    for (name, vector), size in zip(vectors.items(), (states, actions, states), strict=True):
+        refuse(
+            (vector < 0) | (vector >= size),
+            ("edge",),
+            lambda i, at: f"{name}{at} is {vector[i]}; use numbers from 0 to {size - 1}.",  # noqa: B023
+        )
+    return [vector.astype(np.int64) for vector in vectors.values()], (states, actions)
+
+
+def _checked_amounts(probability: Any, reward: Any, edges: int, shape: Any) -> tuple[Any, Any]:
+    probability = as_numbers("probability", probability)
+    if probability.shape != (edges,) or reward.shape not in ((edges,), shape):
+        raise ValueError(
+            f"probability has shape {probability.shape} and reward {reward.shape}; give one of "
+            f"each for all {edges} edges, or rewards of shape {shape}."
+        )
+    dtype = float_dtype(probability, reward)
+    if is_traced(probability):
+        probability = probability + jnp.where(probability < 0, jnp.nan, 0)
+    else:
+        refuse(
+            ~((probability >= 0) & np.isfinite(probability)),
+            ("edge",),
+            lambda i, at: f"probability{at} is {probability[i]:.9g}; give numbers from 0 to 1.",
+        )
+        # A probability that underflows would cut the chain.
+        probability = np.where(probability > 0, np.maximum(probability, np.finfo(dtype).tiny), 0)
+    return probability.astype(dtype), reward.astype(dtype)

@@ -9,14 +9,27 @@ from jaxtyping import Array, Float, Int
 
 from jaxpg.chains._sparse import SparseRows, Tails
 from jaxpg.models._alignment import aligned, axes_of
-from jaxpg.models._arguments import as_rewards, stored_arrays, terminal_flags
+from jaxpg.models._arguments import (
+    appended,
+    as_rewards,
+    check_unpaid,
+    stored_arrays,
+    terminal_flags,
+)
 from jaxpg.models._checks import as_numbers, is_traced, namespace
-from jaxpg.models._from_edges import checked_numbers, pack, scipy_edges
 from jaxpg.models._mdp import MDP
 from jaxpg.models._model import Edges, Model, TerminalRewards, checked_labels
-from jaxpg.models._packing import StoredTails, as_floats, checked_successors, find_bands, own_states
+from jaxpg.models._packing import (
+    StoredTails,
+    as_floats,
+    checked_numbers,
+    checked_successors,
+    find_bands,
+    own_states,
+    pack,
+    scipy_edges,
+)
 from jaxpg.models._tables import check_single
-from jaxpg.models._terminal_rewards import appended, check_unpaid
 
 
 class SparseMDP(Model):

@@ -4,8 +4,7 @@ Each function returns a `matplotlib.figure.Figure` that pyplot does not manage, 
 screen and no closing. Pass `axes`, one for each panel, to draw into a figure of your own.
 """
 
-from jaxpg.plot._agreement import agreement
-from jaxpg.plot._curves import convergence, estimator_error
+from jaxpg.plot._errors import agreement, convergence, estimator_error
 from jaxpg.plot._figures import save
 from jaxpg.plot._grid import grid
 from jaxpg.plot._polytope import polytope

@@ -1,16 +1,18 @@
-"""Making, lettering and saving figures."""
+"""What the plots share: making, labelling and saving figures, and checking users' arrays."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+import jax
 import numpy as np
 
 from jaxpg._display import shortened, spelt_out
-from jaxpg.io._atomic import replacing
-from jaxpg.io._paths import as_path
+from jaxpg.io._paths import as_path, replacing
+from jaxpg.models._alignment import aligned, aligned_policy
+from jaxpg.models._checks import as_numbers, checked_distributions, is_traced, refuse
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -70,3 +72,101 @@ def with_faults(label: str, finite: np.ndarray) -> str:
         return label
     faults = f"{finite.size - finite.sum():,} of {finite.size:,} not finite"
     return f"{label} ({faults})" if label else faults
+
+
+def concrete(name: str, value: Any) -> np.ndarray:
+    if is_traced(value):
+        raise ValueError(f"{name} is traced; return it from jit or vmap, and plot it outside.")
+    return as_numbers(name, value)
+
+
+def floats(name: str, value: Any) -> np.ndarray:
+    return concrete(name, value).astype(np.float64)
+
+
+def drawable(numbers: np.ndarray) -> np.ndarray:
+    """NaN, which matplotlib skips, in place of ±inf."""
+    return np.where(np.isfinite(numbers), numbers, np.nan)
+
+
+def labelled(name: str, given: Any) -> dict[Any, Any]:
+    """A dict as it is, and anything else under the key None."""
+    if not isinstance(given, Mapping):
+        return {None: given}
+    if not given:
+        raise ValueError(f"{name} is an empty dict; give at least one entry.")
+    return dict(given)
+
+
+def label_of(key: Any) -> str:
+    return "" if key is None else readable(key)
+
+
+def name_of(name: str, key: Any) -> str:
+    return name if key is None else f"{name}[{key!r}]"
+
+
+def flattened(name: str, tree: Any, lead: tuple[int, ...]) -> np.ndarray:
+    """The entries of a pytree whose leaves all start with the axes `lead`, one row for each."""
+    leaves = [floats(name, leaf) for leaf in jax.tree.leaves(tree)]
+    if not any(leaf.size for leaf in leaves):
+        raise ValueError(f"{name} is empty; give at least one entry.")
+    for leaf in leaves:
+        if leaf.shape[: len(lead)] != lead:
+            raise ValueError(f"{name} has shape {leaf.shape}; give it the leading axes {lead}.")
+    return np.concatenate([leaf.reshape(np.prod(lead, dtype=int), -1) for leaf in leaves], axis=1)
+
+
+def by_state(name: str, value: Any, count: int, mdp: Any) -> np.ndarray:
+    numbers = floats(name, aligned(name, value, *mdp._axes()) if mdp else value)
+    if numbers.shape != (count,):
+        raise ValueError(
+            f"{name} has shape {numbers.shape}; give one number for each of {count} states, "
+            "and under Horizon choose one time."
+        )
+    return numbers
+
+
+def probabilities(name: str, table: np.ndarray, live: Any = True) -> np.ndarray:
+    """Checked rows of a policy. Those of a failed result stay NaN, and unused ones become 0."""
+    known = np.isfinite(table).all(-1)
+    rows = checked_distributions(
+        name,
+        table,
+        ("run", "step", "state", "action")[-table.ndim :],
+        np.float64,
+        used=known & live,
+        remedy="give probabilities, such as policy(params), and not parameters",
+    )
+    return np.where(known[..., None], rows, np.nan) * np.expand_dims(live, -1)
+
+
+def decisions(policy: Any, count: int, actions: int | None, mdp: Any) -> np.ndarray:
+    """A table `[S, A]` from probabilities or actions, as `mdp` would follow it if there is one."""
+    policy = concrete("policy", aligned_policy("policy", policy, *mdp._axes()) if mdp else policy)
+    live = np.full(count, True) if mdp is None else ~np.asarray(mdp.terminal)
+    if policy.shape == (count,) and np.issubdtype(policy.dtype, np.integer):
+        width = actions or max(int(policy.max()) + 1, 1)
+        refuse(
+            ((policy < 0) | (policy >= width)) & live,
+            ("state",),
+            lambda i, at: f"policy{at} is action {policy[i]}; use actions from 0 to {width - 1}.",
+        )
+        policy = policy[:, None] == np.arange(width)
+    if policy.ndim != 2 or policy.shape != (count, actions or max(policy.shape[1], 1)):
+        raise ValueError(
+            f"policy has shape {policy.shape} and dtype {policy.dtype}; give probabilities of "
+            f"shape ({count}, {actions or 'actions'}) or integer actions of shape ({count},)."
+        )
+    table = probabilities("policy", policy, live)
+    if mdp is None:
+        return table
+    allowed = table * np.asarray(mdp.mask)
+    mass = allowed.sum(-1, keepdims=True)
+    return allowed / np.where(mass > 0, mass, 1)
+
+
+def worth(mdp: Any, label: str | None = None) -> tuple[str, int]:
+    """What to call a model's values, and the sign that turns them into that."""
+    usual, sign = ("cost", -1) if mdp is not None and mdp.costs else ("value", 1)
+    return usual if label is None else readable(label), sign

@@ -10,8 +10,16 @@ import numpy as np
 
 from jaxpg.models._checks import check_count
 from jaxpg.models._tables import check_single
-from jaxpg.plot._figures import LITERAL, panels, readable, with_faults
-from jaxpg.plot._inputs import by_state, decisions, drawable, worth
+from jaxpg.plot._figures import (
+    LITERAL,
+    by_state,
+    decisions,
+    drawable,
+    panels,
+    readable,
+    with_faults,
+    worth,
+)
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

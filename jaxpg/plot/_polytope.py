@@ -12,8 +12,19 @@ from jaxpg.criteria import Discounted
 from jaxpg.evaluation._evaluate import evaluate
 from jaxpg.models._alignment import aligned_policy
 from jaxpg.models._tables import check_single
-from jaxpg.plot._figures import LITERAL, legend, panels, readable, with_faults
-from jaxpg.plot._inputs import concrete, label_of, labelled, name_of, probabilities, worth
+from jaxpg.plot._figures import (
+    LITERAL,
+    concrete,
+    label_of,
+    labelled,
+    legend,
+    name_of,
+    panels,
+    probabilities,
+    readable,
+    with_faults,
+    worth,
+)
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -9,15 +9,19 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxpg.models._tables import check_single
-from jaxpg.plot._figures import LITERAL, legend, panels, readable, with_faults
-from jaxpg.plot._inputs import (
+from jaxpg.plot._figures import (
+    LITERAL,
     by_state,
     concrete,
     decisions,
     drawable,
     label_of,
     labelled,
+    legend,
     name_of,
+    panels,
+    readable,
+    with_faults,
     worth,
 )
 

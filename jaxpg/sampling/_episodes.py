@@ -9,8 +9,8 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxpg._xla.products import matmul
-from jaxpg.sampling._draws import simulator, sum_tree
 from jaxpg.sampling._outcomes import look_up, position
+from jaxpg.sampling._rollouts import simulator, sum_tree
 from jaxpg.sampling._setting import Setting
 
 BLOCK = 16  # steps between updates of the whole tables

@@ -1,4 +1,4 @@
-"""Trajectories of a fixed length."""
+"""Trajectories: drawing starts, actions and outcomes, with one random number each."""
 
 from typing import Any, NamedTuple
 
@@ -8,13 +8,17 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxpg._display import readable
+from jaxpg._xla.products import screened, sum_of_terms
 from jaxpg._xla.promotion import jit
 from jaxpg._xla.tangents import nan_unless
+from jaxpg.chains._transitions import row_tolerance
 from jaxpg.models._checks import check_count
 from jaxpg.models._model import Model
 from jaxpg.models._tables import condition_by_time, policy_table
-from jaxpg.sampling._draws import simulator
-from jaxpg.sampling._outcomes import look_up
+from jaxpg.sampling._outcomes import Outcomes, look_up, outcomes, position, tail_sampler
+
+CACHED = 1 << 18  # entries of the largest table that gets a leaf for each
+LEAF = 16  # entries to a leaf in a larger one, whose whole tree would take too long to build
 
 
 @readable
@@ -90,3 +94,105 @@ def _rollout(
     first = (model.start.draw(uniforms[0, 0]), jnp.int32(0), jnp.array(True))
     _, fields = lax.scan(step, first, (jnp.arange(steps) == steps - 1, *uniforms[1:].T))
     return Rollout._make((*fields, ok))
+
+
+class SumTree(NamedTuple):
+    """Distributions along the last axis, halved again and again. A draw costs log K steps."""
+
+    levels: list[Array]  # from the root down: the share of the total in each node's left half
+    total: Array
+    masses: Array
+
+    def draw(self, uniform: Array, *row: Array) -> Array:
+        return self.descend(uniform, *row)[0]
+
+    def descend(self, uniform: Array, *row: Array) -> tuple[Array, Array]:
+        """The entry drawn, and how far into its mass the uniform number fell."""
+        node, rest = position(self.total.shape, row), uniform
+        for level in self.levels:
+            left = look_up(level.ravel(), node)
+            right = rest >= left
+            rest, node = jnp.where(right, rest - left, rest), 2 * node + right
+        leaf = (node & (2 ** len(self.levels) - 1)).astype("int32")
+        rest *= look_up(self.total, *row)
+        return (leaf, rest) if _leaf_width(self.masses) == 1 else self._search(leaf, rest, row)
+
+    def _search(self, leaf: Array, rest: Array, row: tuple[Array, ...]) -> tuple[Array, Array]:
+        """The last entry of the leaf that has some mass and begins no later than `rest`."""
+        # The last leaf is moved back to fit, and what it repeats is passed over.
+        first = jnp.minimum(leaf * LEAF, self.masses.shape[-1] - LEAF)
+        sizes = (1,) * len(row) + (LEAF,)
+        masses = lax.dynamic_slice(self.masses, (*row, first), sizes, allow_negative_indices=False)
+        found, beyond = first, rest
+        for offset, mass in enumerate(masses.ravel()):
+            counts = (mass > 0) & (first + offset >= leaf * LEAF)
+            reached = counts & (rest >= 0)
+            found = jnp.where(reached, first + offset, found)
+            beyond, rest = jnp.where(reached, rest, beyond), jnp.where(counts, rest - mass, rest)
+        return found, beyond
+
+    def is_stochastic(self) -> Array:
+        return abs(self.total - 1) <= row_tolerance(_leaf_width(self.masses) << len(self.levels))
+
+
+def sum_tree(masses: Array) -> SumTree:
+    """No rounding can lead a draw into an empty half: on the left it is 0, on the right barred."""
+    masses, width, levels = lax.stop_gradient(masses), _leaf_width(masses), []
+    leaves = 1 << ((masses.shape[-1] - 1) // width).bit_length()
+
+    def padded(part: Array) -> Array:
+        return jnp.pad(part, [(0, 0)] * (part.ndim - 1) + [(0, leaves - part.shape[-1])])
+
+    sums = sum_of_terms(padded(screened(masses[..., i::width])) for i in range(width))
+    while sums.shape[-1] > 1:
+        pairs = sums.reshape(*sums.shape[:-1], -1, 2)
+        left, right = pairs[..., 0], pairs[..., 1]
+        levels.append(jnp.where(right > 0, left, jnp.inf))
+        sums = left + right
+    divisor = jnp.where(sums > 0, sums, 1)
+    return SumTree([level / divisor for level in levels[::-1]], sums[..., 0], masses)
+
+
+def _leaf_width(masses: Array) -> int:
+    return LEAF if masses.size > CACHED and masses.shape[-1] > LEAF else 1
+
+
+class Simulator(NamedTuple):
+    """A model and a policy, ready to be drawn from."""
+
+    start: SumTree
+    actions: SumTree
+    results: SumTree
+    outcomes: Outcomes
+    draw_in_tail: Any
+    ok: Array
+
+    def step(self, uniforms: list[Array], time: Array, state: Array) -> tuple[Array, Array, Array]:
+        """The action, reward and next state that two uniform numbers select."""
+        # XLA would repeat a draw wherever it is used, but it never repeats a division.
+        one = (state | 1) & 1
+        action = lax.div(self.actions.draw(uniforms[0], time, state), one)
+        place, rest = self.results.descend(uniforms[1], state, action)
+        place = lax.div(place, one)
+        *tables, tails, _, tail_rewards = self.outcomes
+        successor, mass, reward = (look_up(table, state, action, place) for table in tables)
+        if len(self.outcomes.successors) < len(self.outcomes.probabilities):
+            successor = place  # a dense row lists every state
+        if tails is not None:
+            tail = successor - len(self.outcomes.probabilities)
+            entry = self.draw_in_tail(rest / mass, jnp.maximum(tail, 0))
+            successor = jnp.where(tail < 0, successor, tails.columns[entry])
+            reward = jnp.where(tail < 0, reward, tail_rewards[entry].astype(reward.dtype))
+        return action, reward, successor
+
+
+def simulator(mdp: Model, pi: Array) -> Simulator:
+    """For a conditioned policy with a time axis, whose length is 1 if it is stationary."""
+    tables = outcomes(mdp)
+    tables = tables._replace(rewards=tables.rewards.astype(pi.dtype))
+    start, results = (sum_tree(x.astype(pi.dtype)) for x in (mdp.initial, tables.probabilities))
+    sound = results.is_stochastic() & jnp.isfinite(mdp.rewards)
+    ok = start.is_stochastic() & (sound | ~mdp.mask).all()
+    return Simulator(
+        start, sum_tree(pi), results, tables, tables.tails and tail_sampler(tables.tails), ok
+    )

@@ -14,8 +14,7 @@ from jaxpg import Average, Discounted, Horizon, SparseMDP, Total, evaluate, solv
 from jaxpg.bellman import _sweeps
 from jaxpg.bellman._prepare import prepare
 from jaxpg.chains._deflated import Deflation, solve_forward
-from jaxpg.sampling._setting import Setting
-from jaxpg.sampling._update import Update
+from jaxpg.sampling._setting import Setting, Update
 from tests.support import sparse_models as models
 from tests.support.sparse_models import ACTIONS, STATES, member
 

@@ -11,7 +11,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxpg
-from jaxpg.cli import _pictures
+from jaxpg.cli import _export
 from jaxpg.cli._options import ResultFlags
 from tests.support import DATA
 
@@ -307,7 +307,7 @@ def test_pictures_show_the_results(run, monkeypatch):
 def test_grids_are_known(model, shape):
     source, name = model.lower().replace("-", "_").split(":")
     mdp = jaxpg.from_gymnasium(model[4:]) if source == "gym" else getattr(jaxpg.examples, name)()
-    assert _pictures.grid_shape(ResultFlags(model), mdp) == shape
+    assert _export.grid_shape(ResultFlags(model), mdp) == shape
 
 
 def test_a_failed_write_leaves_the_earlier_file(run, monkeypatch):

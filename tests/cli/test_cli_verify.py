@@ -15,7 +15,7 @@ import jaxpg
 from jaxpg import plot
 from jaxpg.cli import _sweep, _verify, main
 from jaxpg.cli._inputs import RandomModels
-from jaxpg.cli._tally import Outcomes, Tally
+from jaxpg.cli._sweep import Outcomes, Tally
 
 SMALL = "verify --states 3 --actions 2 --batch 20 --chunk 8"
 

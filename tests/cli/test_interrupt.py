@@ -14,7 +14,7 @@ pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="sends a POSIX s
 STALLED = """
 import signal, sys, time, jax
 from jaxpg import cli
-from jaxpg.io._atomic import replacing
+from jaxpg.io._paths import replacing
 from pathlib import Path
 
 def looping(*_, **__):

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 from optax import contrib
 
 import jaxpg
-from jaxpg.control import _step
+from jaxpg.control import _optimize
 from jaxpg.estimators import learn_critic
 
 ARMS, THETA = np.array([[5.0, 4.6, 4.2]]), np.array([[0.3, -0.2, 0.1]])
@@ -151,7 +151,7 @@ def test_nothing_is_solved_unless_the_level_of_the_loss_matters(optimizer, monke
     def trace(optimizer):
         jax.eval_shape(lambda: jaxpg.optimize_step(*SETTING, optimizer, None))
 
-    monkeypatch.setattr(_step, "solve", lambda *_: 1 / 0)
+    monkeypatch.setattr(_optimize, "solve", lambda *_: 1 / 0)
     trace(optimizer)
     with pytest.raises(ZeroDivisionError):
         trace(optax.chain(optax.polyak_sgd(), optimizer))

@@ -10,7 +10,7 @@ import pytest
 
 import jaxpg
 from jaxpg import policies
-from jaxpg.critics import _natural, _scores
+from jaxpg.critics import _natural
 
 RNG = np.random.default_rng(0)
 FEATURES = RNG.normal(size=(5, 3, 4)) @ RNG.normal(size=(4, 6))  # of rank 4, so F is singular
@@ -24,7 +24,7 @@ def own_softmax(theta):
 
 def limit_entries(monkeypatch, most):
     """Choose the method, and reuse no program that was compiled for the other."""
-    monkeypatch.setattr(_scores, "MOST_ENTRIES", most)
+    monkeypatch.setattr(_natural, "MOST_ENTRIES", most)
     monkeypatch.setattr(_natural, "_compatible", _natural._compatible.__wrapped__)
 
 

@@ -14,8 +14,8 @@ from scipy import sparse
 
 import jaxpg
 from jaxpg import MDP, SparseMDP
-from jaxpg.plot._inputs import by_state, decisions
-from jaxpg.sampling._update import checked_update
+from jaxpg.plot._figures import by_state, decisions
+from jaxpg.sampling._setting import checked_update
 
 RNG = np.random.default_rng(0)
 P, R, PI = RNG.dirichlet(np.ones(3), (3, 2)), RNG.normal(size=(3, 2)), RNG.dirichlet([1, 1], 3)

@@ -8,8 +8,7 @@ from jax.nn import softmax
 
 import jaxpg
 from jaxpg import MDP, Average, SparseMDP
-from jaxpg.sampling._setting import Setting
-from jaxpg.sampling._update import Update
+from jaxpg.sampling._setting import Setting, Update
 
 
 def rings(states, classes, seed):

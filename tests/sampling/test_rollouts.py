@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from jaxpg import MDP, rollout
-from jaxpg.sampling._draws import CACHED, sum_tree
+from jaxpg.sampling._rollouts import CACHED, sum_tree
 
 KEY = jax.random.key(0)
 MODEL = MDP([[[0.6, 0.4]] * 2] * 2, [[[1.0, 5.0]] * 2] * 2, 0, [[0, 1], [1, 1]], terminal=[1])
