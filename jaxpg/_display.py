@@ -19,6 +19,10 @@ def spelt_out(text: str) -> str:
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
+def counted(count: Any, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * int(count != 1)}"
+
+
 def shortened(name: str, dots: str) -> str:
     """`name`, without its middle if it would stretch a table or a picture."""
     half = LONGEST_NAME // 2
@@ -50,7 +54,7 @@ def _describe(value: Any) -> str:
         if len(listed) <= WIDTH:
             return f"{{{listed}}}"
     arrays = list(filter(_is_array, leaves))
-    held = f"{len(arrays)} array{'s' * (len(arrays) > 1)}"
+    held = counted(len(arrays), "array")
     return f"<{type(value).__name__} of {held}, size {sum(x.size for x in arrays):,}>"
 
 

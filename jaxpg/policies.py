@@ -16,7 +16,14 @@ from jaxtyping import Array, Float
 
 from jaxpg._xla.products import matmul
 from jaxpg.models._alignment import Axis, aligned, is_pandas
-from jaxpg.models._checks import as_numbers, check_count, float_dtype, is_traced, refuse
+from jaxpg.models._checks import (
+    as_numbers,
+    check_count,
+    float_dtype,
+    is_traced,
+    refuse,
+    refuse_entries,
+)
 
 __all__ = ["aliased", "direct", "escort", "log_linear", "mlp", "mlp_params"]
 
@@ -190,9 +197,6 @@ def _checked_features(features: Any, layouts: dict[int, str]) -> Array:
         wanted = " or ".join(layouts.values())
         raise ValueError(f"features has shape {features.shape}; give an array {wanted}.")
     if not is_traced(features):
-        refuse(
-            ~np.isfinite(features),
-            (*("state", "action")[: features.ndim - 1], "feature"),
-            lambda i, at: f"features{at} is {features[i]}; give finite numbers.",
-        )
+        axes = (*("state", "action")[: features.ndim - 1], "feature")
+        refuse_entries("features", features, ~np.isfinite(features), axes, "give finite numbers")
     return jnp.asarray(features)

@@ -74,7 +74,7 @@ def assert_unbiased(
             f"{report.detectable_bias:.0%}, and the tolerance is {tolerance:.0%}. "
             f"Use {advice}, a baseline, or parameters with a larger gradient."
         )
-    names = explanations(moments, problem, max_steps, up_to_scale, alpha)
+    names = _explanations(moments, problem, max_steps, up_to_scale, alpha)
     unknown = "no known mistake" + ("" if max_steps else "; with a time limit, pass max_steps")
     chance = f"p = {report.p_value:.1e}" if report.p_value >= 1e-30 else "p < 1e-30"
     raise AssertionError(
@@ -116,7 +116,7 @@ def _case(successors: list[list[int]], rewards: Any, gamma: float) -> Case:
     return Case(mdp, jax.nn.softmax, jnp.zeros((end + 1, 2)), Discounted(gamma))
 
 
-def explanations(
+def _explanations(
     moments: Moments, problem: Any, max_steps: int | None, up_to_scale: bool, alpha: float
 ) -> list[str]:
     """The shortest combinations of mistakes whose exact mean the samples do not contradict."""
@@ -134,7 +134,7 @@ def explanations(
 
 def _mistaken_means(problem: Any, max_steps: int | None) -> Iterator[tuple[list[str], Array]]:
     mdp, criterion = problem[0], problem[3]
-    gamma = getattr(criterion, "gamma", 1.0)
+    gamma = float(criterion._constants(mdp.rewards.dtype).gamma)
     rewards, steps = mdp.rewards, time_steps(criterion)
     if steps:  # without a time axis, a square table could be read as values by time and state
         rewards = jnp.broadcast_to(rewards, (steps, *rewards.shape))

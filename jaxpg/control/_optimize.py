@@ -71,19 +71,30 @@ class Step(NamedTuple):
     ok: Array
 
 
-class Ascent(NamedTuple):
+class _Ascent(NamedTuple):
     """What is maximised, with the user's functions as they are now."""
 
     mdp: Model
     criterion: Criterion
     policy: Partial
     gradient: Partial
-    project: Partial
+    project: Partial | None
 
     def loss(self, best: Array | None, key: Array | None) -> Loss:
         """The regret against the objective `best`, or without it the negated objective."""
         best = jnp.zeros((), self.mdp.rewards.dtype) if best is None else best
-        return Loss(Partial(_loss, best, self), Partial(_direction, self, key))
+        return Loss(Partial(_Ascent.value, self, best), Partial(_Ascent.direction, self, key))
+
+    def value(self, best: Array, trial: Params) -> Array:
+        table = self.policy(self.projected(trial))
+        return best - evaluate(self.mdp, table, self.criterion).objective
+
+    def direction(self, key: Array | None, trial: Params, number: int) -> Params:
+        key = None if key is None else jax.random.fold_in(key, number)
+        return _differentiated(self, self.projected(trial))[2](key)
+
+    def projected(self, params: Params) -> Params:
+        return params if self.project is None else cast_like(self.project(params), params)
 
 
 def optimize(
@@ -125,32 +136,22 @@ def optimize(
     if isinstance(params, Run):
         optimizer_state = params.optimizer_state if optimizer_state is None else optimizer_state
         params, taken = params.params, params.steps[-1]
-    problem = (mdp, policy, params, criterion)
-    ascent, descent, params, state = start(
-        problem, optimizer, optimizer_state, gradient, project, key
-    )
+    problem, method = (mdp, policy, params, criterion), (gradient, key, project)
+    ascent, descent, params, state = _start(problem, optimizer, optimizer_state, *method)
     if record is not None:
         check_function("record", record)
         record = traced(record, params)
     every, taken = min(every, max(steps, 1)), jnp.asarray(taken, jnp.int32)
-    return _run(ascent, descent, record, steps, every, key, params, state, taken)
+    return _run(ascent, descent, record, steps, every, (key, params, state, taken))
 
 
 @bounded_jit(static_argnames=("steps", "every"))
 def _run(
-    ascent: Ascent,
-    descent: Descent,
-    recorder: Partial | None,
-    steps: int,
-    every: int,
-    key: Array | None,
-    params: Params,
-    state: Any,
-    taken: Array,
+    ascent: _Ascent, descent: Descent, recorder: Any, steps: int, every: int, start: tuple
 ) -> Run:
     """The last pass only evaluates. Inside the loop, it needs no second copy of the solver."""
-    mdp, criterion, policy, *_ = ascent
-    record, best = partial(recorder or (lambda _: None)), optimum(ascent, descent)
+    (mdp, criterion, policy, *_), (key, params, state, taken) = ascent, start
+    record, best = partial(recorder or (lambda _: None)), _optimum(ascent, descent)
     kept = jnp.minimum(jnp.arange(0, steps + every, every, jnp.int32), steps)
     table = jax.eval_shape(lambda: linearised(mdp, policy, params, criterion)[0])
     entry = (jax.ShapeDtypeStruct((), table.dtype), jax.eval_shape(record, params))
@@ -160,7 +161,7 @@ def _run(
 
     def one_pass(index: Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
         params, state, ok, history = carry
-        objective, advance = assess(ascent, descent, best, params)
+        objective, advance = _assess(ascent, descent, best, params)
         wanted = (index % every == 0) | (index == steps)
         recorded = lax.cond(wanted, partial(record, params), partial(blank, entry[1]))
         # A step that is not kept writes to the place of the next one that is.
@@ -199,28 +200,21 @@ def optimize_step(
     >>> step.params.tolist(), float(step.objective)
     ([[-0.5, 0.5]], 2.0)
     """
-    problem = (mdp, policy, params, criterion)
-    ascent, descent, params, state = start(
-        problem, optimizer, optimizer_state, gradient, project, key
-    )
+    problem, method = (mdp, policy, params, criterion), (gradient, key, project)
+    ascent, descent, params, state = _start(problem, optimizer, optimizer_state, *method)
     return _step(ascent, descent, params, state, key)
 
 
 @bounded_jit()
-def _step(ascent: Ascent, descent: Descent, params: Params, state: Any, key: Array | None) -> Step:
-    objective, advance = assess(ascent, descent, optimum(ascent, descent), params)
+def _step(ascent: _Ascent, descent: Descent, params: Params, state: Any, key: Array | None) -> Step:
+    objective, advance = _assess(ascent, descent, _optimum(ascent, descent), params)
     params, state, ok = advance(state, key)
     return Step(spoilt(params, ok), state, objective, ok)
 
 
-def start(
-    problem: tuple[Model, Policy, Params, Criterion],
-    optimizer: Any,
-    state: Any,
-    gradient: Any,
-    project: Any,
-    key: Array | None,
-) -> tuple[Ascent, Descent, Params, Any]:
+def _start(
+    problem: tuple, optimizer: Any, state: Any, gradient: Any, key: Array | None, project: Any
+) -> tuple[_Ascent, Descent, Params, Any]:
     """Check the arguments, and trace the functions among them."""
     from optax import LookaheadParams
 
@@ -231,7 +225,6 @@ def start(
             "the optimizer's state."
         )
     current, params, _ = current_policy(*problem)
-    check_function("gradient", gradient)
     if key is not None and gradient in (policy_gradient, autodiff_gradient, natural_gradient):
         raise ValueError(
             "key is given, but gradient is exact and draws nothing; leave key out, or pass an "
@@ -240,27 +233,25 @@ def start(
     if gradient in (policy_gradient, natural_gradient):
         gradient = Partial(gradient)
     else:
-        gradient = traced(partial(_call_gradient, gradient, policy), key, mdp, params, criterion)
-    if project is None:
-        project = Partial(_unchanged)
-    else:
+        gradient = traced_gradient("gradient", gradient, key, mdp, policy, params, criterion)
+    if project is not None:
         check_function("project", project)
-        project = traced(partial(_projected, project), params)
-    ascent = Ascent(mdp, criterion, current, gradient, project)
+        project = traced(project, params)
+    ascent = _Ascent(mdp, criterion, current, gradient, project)
     loss = ascent.loss(jax.ShapeDtypeStruct((), mdp.rewards.dtype), key)  # type: ignore[arg-type]
     descent, state = start_descent(optimizer, loss, params, state)
     return ascent, descent, params, state
 
 
-def optimum(ascent: Ascent, descent: Descent) -> Array | None:
+def _optimum(ascent: _Ascent, descent: Descent) -> Array | None:
     """The best objective of any policy, if the optimiser needs a loss that is 0 there."""
     if not descent.reads_level:
         return None
     return solve(ascent.mdp, ascent.criterion).objective.astype(ascent.mdp.rewards.dtype)
 
 
-def assess(
-    ascent: Ascent, descent: Descent, best: Array | None, params: Params
+def _assess(
+    ascent: _Ascent, descent: Descent, best: Array | None, params: Params
 ) -> tuple[Array, Callable[[Any, Array | None], tuple[Params, Any, Array]]]:
     """The objective, and the function that steps from here. They share one evaluation."""
     objective, slope, direction = _differentiated(ascent, params)
@@ -270,13 +261,13 @@ def assess(
         # A line search needs the true slope, whatever the direction.
         loss = ascent.loss(best, key)
         moved, state, ok = descent.step(loss, state, params, value, slope, direction(key))
-        return ascent.project(moved), state, ok
+        return ascent.projected(moved), state, ok
 
     return objective, advance
 
 
 def _differentiated(
-    ascent: Ascent, params: Params
+    ascent: _Ascent, params: Params
 ) -> tuple[Array, Params, Callable[[Array | None], Params]]:
     """The objective, the gradient of the loss, and the direction that stands for it, by key."""
     mdp, criterion, policy, gradient, _ = ascent
@@ -296,30 +287,19 @@ def _differentiated(
     return analysis.evaluation.objective, slope, direction
 
 
-def _loss(best: Array, ascent: Ascent, trial: Params) -> Array:
-    mdp, criterion, policy, _, project = ascent
-    return best - evaluate(mdp, policy(project(trial)), criterion).objective
-
-
-def _direction(ascent: Ascent, key: Array | None, trial: Params, number: int) -> Params:
-    key = None if key is None else jax.random.fold_in(key, number)
-    return _differentiated(ascent, ascent.project(trial))[2](key)
+def traced_gradient(name: str, gradient: Any, key: Array | None, *problem: Any) -> Partial:
+    """A user's gradient function or estimator, as a function of (key, mdp, params, criterion)."""
+    check_function(name, gradient)
+    mdp, policy, params, criterion = problem
+    return traced(partial(_call_gradient, gradient, policy), key, mdp, params, criterion)
 
 
 def _call_gradient(
-    gradient: Any, policy: Policy, key: Array | None, mdp: Model, params: Params, criterion: Any
+    gradient: Any, policy: Policy, key: Any, mdp: Model, params: Params, criterion: Any
 ) -> Params:
     found = gradient(*(() if key is None else (key,)), mdp, policy, params, criterion)
     check_like(found, params)
     return found
-
-
-def _projected(project: Callable[[Params], Params], params: Params) -> Params:
-    return cast_like(project(params), params)
-
-
-def _unchanged(params: Params) -> Params:
-    return params
 
 
 @with_promotion

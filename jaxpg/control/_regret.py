@@ -11,9 +11,11 @@ from jaxtyping import Array
 from jaxpg._xla.promotion import jit
 from jaxpg._xla.tangents import nan_unless
 from jaxpg.bellman._criterion import Comparison, Criterion, time_steps
+from jaxpg.bellman._prepare import widened
 from jaxpg.bellman._public import Evaluation, Solution
 from jaxpg.control._solve import solve
 from jaxpg.criteria import Average, Total
+from jaxpg.criteria._average import _gain_losses
 from jaxpg.evaluation._evaluate import analyse, evaluate
 from jaxpg.models._model import Model
 from jaxpg.models._tables import condition_by_time, policy_table
@@ -36,17 +38,12 @@ def regret(mdp: Model, pi: Any, criterion: Criterion) -> Array:
 @jit
 def _regret(mdp: Model, table: Array, criterion: Criterion) -> Array:
     own, best = analyse(mdp, table, criterion)[0], solve(mdp, criterion)
-    return regret_shares(mdp, table, criterion, own, best)
+    return _shares(mdp, table, criterion, own, best, solve_chain=True)
 
 
 @jit(static_argnames="solve_chain")
-def regret_shares(
-    mdp: Model,
-    table: Any,
-    criterion: Criterion,
-    own: Evaluation,
-    best: Solution,
-    solve_chain: bool = True,
+def _shares(
+    mdp: Model, table: Any, criterion: Criterion, own: Evaluation, best: Solution, solve_chain: bool
 ) -> Array:
     """`regret`, from results at hand. Without `solve_chain`, lost gain and loops are left out."""
     problem = criterion._pose(mdp, conditioned(mdp, table))
@@ -110,9 +107,8 @@ def find_optimum(mdp: Model, criterion: Criterion) -> ActionGaps:
     values, eps = best.values[..., None], np.finfo(best.values.dtype).eps
     losses = np.where(np.isinf(values) & (best.q_values == values), 0, -best.advantages)
     if best.gain is not None and np.ptp(best.gain) > 0:
-        gain = best.gain - best.gain[0]
-        lowers_gain = gain[:, None] - mdp.expectation(gain) > eps**0.75 * abs(best.gain).max()
-        losses = np.where(lowers_gain, np.inf, losses)
+        lost_gain = np.asarray(_lost_gain(mdp, criterion, best))
+        losses = np.where(lost_gain > eps**0.75 * abs(best.gain).max(), np.inf, losses)
     losses = np.where(mask & ~np.isnan(losses), np.maximum(losses, 0), np.inf)
 
     # Values grow with the horizon, but a loss that is a fair part of a reward is never a tie.
@@ -127,6 +123,12 @@ def find_optimum(mdp: Model, criterion: Criterion) -> ActionGaps:
     return ActionGaps(best, losses, rounding, ties | (best.policy > 0), is_soft)
 
 
+@jit
+def _lost_gain(mdp: Model, criterion: Criterion, best: Solution) -> Array:
+    """g* − P g*, as `regret` counts it."""
+    return widened(_gain_losses, criterion._pose(mdp, best.policy), best.gain)
+
+
 @np.errstate(invalid="ignore")
 def compare(mdp: Model, pi: np.ndarray, criterion: Criterion, result: Any) -> RankedRegret:
     """`pi` is conditioned, and `result` is its evaluation."""
@@ -134,11 +136,10 @@ def compare(mdp: Model, pi: np.ndarray, criterion: Criterion, result: Any) -> Ra
     # Rounding must not show as a loss by the best action, or as a gain by one that ties.
     advantages = np.where(best.optimal, -best.losses, best.solution.advantages)
     known = (mdp, pi, criterion, result, best.solution._replace(advantages=advantages))
-    regret = np.asarray(regret_shares(*known, solve_chain=False))
-    has_loops = criterion._continuing or criterion._episodic
-    if has_loops and best.solution.ok and not _adds_up(regret, best.solution, result):
+    regret = np.asarray(_shares(*known, solve_chain=False))
+    if best.solution.ok and not _adds_up(regret, best.solution, result):
         # Loops and lost gain add terms. Only then is it worth compiling the solvers for them.
-        regret = np.asarray(regret_shares(*known))
+        regret = np.asarray(_shares(*known, solve_chain=True))
     by_state = regret.sum(-1)
     noise = np.where(np.isinf(result.occupancy), 0, result.occupancy) * best.rounding
     losing = np.flatnonzero(by_state > noise)

@@ -87,8 +87,8 @@ def fit_compatible(
     visits, targets = regression(analysis)
     if closed_form := policy.func is jax.nn.softmax:
         possible = live & (params > -jnp.inf)
-        used, _, goal = _pose(mdp, analysis, possible, log_conditioned(params, possible))
-        weights = evenly_centred(goal, used).astype(params.dtype)
+        used, _, goal = _pose(mdp, analysis, possible, _log_conditioned(params, possible))
+        weights = _evenly_centred(goal, used).astype(params.dtype)
         pi = analysis.problem.pi
         pi = pi[0] if pi.ndim > table.ndim else pi
         values = jnp.where(possible, centred(weights, pi), 0)
@@ -110,7 +110,10 @@ def fit_compatible(
 def _fit_flat(
     mdp: Model, policy: Policy, params: Params, analysis: Analysis, table: Array, strict: bool
 ) -> tuple[Params, Array]:
-    """The fit for any policy, on one vector of parameters in the least precise of their dtypes."""
+    """The fit for any policy, on one vector of parameters in the least precise of their dtypes.
+
+    A direction that the dtype cannot resolve gives NaN if `strict`, and is otherwise left out.
+    """
     flat, unravel = ravel_pytree(params)
     double = all(leaf.dtype == jnp.float64 for leaf in jax.tree.leaves((params, table)))
     point = flat.astype(jnp.float64 if double else jnp.float32)
@@ -118,12 +121,28 @@ def _fit_flat(
     def flat_policy(point: Array) -> Array:
         return policy(unravel(point.astype(flat.dtype))).astype(point.dtype)
 
-    support = find_support(flat_policy, point, analysis.problem.live)
+    support = _find_support(flat_policy, point, analysis.problem.live)
     used, *numbers = _pose(mdp, analysis, support.possible, support.log_pi)
-    log_visits, goal = (array.astype(point.dtype) for array in numbers)
-    weights, values = fit_scores(
-        flat_policy, point, support, used, log_visits, goal, analysis.has_gradient, strict
+    log_visits, targets = (array.astype(point.dtype) for array in numbers)
+    slopes = _scores(flat_policy, jnp.where(support.recovered, 0, point), support.possible)
+    pi = jnp.where(support.possible, jnp.exp(support.log_pi), 0)
+
+    def transposed(table: Array) -> Flat:
+        return jax.vjp(slopes, point)[1](_evenly_centred(table, used))[0]
+
+    # A tabular softmax fits any table exactly, whatever the weights, and its scores are orthogonal.
+    test = _evenly_centred(probe(targets), used)
+    image = _evenly_centred(slopes(transposed(test)), used)
+    scale = (image * test).sum() / jnp.maximum((test * test).sum(), jnp.finfo(test.dtype).tiny)
+    matches = abs(image - scale * test) <= 256 * jnp.finfo(test.dtype).eps * scale
+    tabular = support.log_linear & matches.all()
+    log_weights = log_visits[..., None] + support.log_pi
+    weights = lax.cond(
+        any_member(analysis.has_gradient & ~tabular),
+        lambda: _fit_any(slopes, point, pi, used, log_weights, targets, strict),
+        lambda: transposed(targets) / jnp.where(scale > 0, scale, 1),
     )
+    values = jnp.where(support.possible, centred(slopes(weights), pi), 0)
     return unravel(weights.astype(flat.dtype)), values.astype(analysis.result.advantages.dtype)
 
 
@@ -157,29 +176,29 @@ class Support(NamedTuple):
     recovered: Array  # whether some of them have underflowed, so that scores must be read at zero
 
 
-def scores(policy: FlatPolicy, point: Flat, possible: Array) -> Callable[[Flat], Array]:
+def _scores(policy: FlatPolicy, point: Flat, possible: Array) -> Callable[[Flat], Array]:
     """v ↦ v·∇log π at `point`, up to a constant per state."""
     table, push_forward = jax.linearize(policy, point)
     return lambda v: jnp.where(possible, push_forward(v), 0) / jnp.where(possible, table, 1)
 
 
-def log_conditioned(logits: Array, possible: Array) -> Array:
+def _log_conditioned(logits: Array, possible: Array) -> Array:
     logits = jnp.where(possible, logits, jnp.finfo(logits.dtype).min / 2)
     return jnp.where(possible, jax.nn.log_softmax(logits), 0)
 
 
-def find_support(policy: FlatPolicy, point: Flat, live: Array) -> Support:
+def _find_support(policy: FlatPolicy, point: Flat, live: Array) -> Support:
     limits = jnp.finfo(point.dtype)
     small, origin = limits.tiny**0.5, jnp.zeros_like(point)
     table, at_origin = policy(point), policy(origin)
     open_at_origin = live & (at_origin > small)
-    slopes = scores(policy, origin, open_at_origin)
+    slopes = _scores(policy, origin, open_at_origin)
 
     def logs(table: Array, kept: Array) -> Array:
         return jnp.log(jnp.where(kept, table, 1))
 
     def predicted(point: Flat) -> Array:
-        return log_conditioned(logs(at_origin, open_at_origin) + slopes(point), open_at_origin)
+        return _log_conditioned(logs(at_origin, open_at_origin) + slopes(point), open_at_origin)
 
     def agrees(point: Flat, table: Array) -> Array:
         seen, guess = live & (table > small), predicted(point)
@@ -193,52 +212,17 @@ def find_support(policy: FlatPolicy, point: Flat, live: Array) -> Support:
     log_linear = agrees(point, table) & agrees(elsewhere, policy(elsewhere))
     seen = live & (table > small)
     recovered = log_linear & (open_at_origin & ~seen).any()
-    observed = log_conditioned(logs(table, seen), seen)
+    observed = _log_conditioned(logs(table, seen), seen)
     log_pi = jnp.where(seen, observed, predicted(jnp.where(recovered, point, 0)))
     possible = jnp.where(recovered, open_at_origin, seen)
     return Support(possible, jnp.where(possible, log_pi, 0), log_linear, recovered)
 
 
-def evenly_centred(table: Array, used: Array) -> Array:
+def _evenly_centred(table: Array, used: Array) -> Array:
     """`table` less each state's plain mean over the `used` actions, and 0 at the others."""
     table = jnp.where(used, table, 0)
     count = jnp.maximum(used.sum(-1, keepdims=True, dtype=table.dtype), 1)
     return jnp.where(used, table - table.sum(-1, keepdims=True) / count, 0)
-
-
-def fit_scores(
-    policy: FlatPolicy,
-    point: Flat,
-    support: Support,
-    used: Array,
-    log_visits: Array,
-    targets: Array,
-    valid: Array,
-    strict: bool,
-) -> tuple[Flat, Array]:
-    """The shortest w whose w·∇log π best fits `targets` at the `used` actions, and that table.
-
-    A direction that the dtype cannot resolve gives NaN if `strict`, and is otherwise left out.
-    """
-    slopes = scores(policy, jnp.where(support.recovered, 0, point), support.possible)
-    pi = jnp.where(support.possible, jnp.exp(support.log_pi), 0)
-
-    def transposed(table: Array) -> Flat:
-        return jax.vjp(slopes, point)[1](evenly_centred(table, used))[0]
-
-    # A tabular softmax fits any table exactly, whatever the weights, and its scores are orthogonal.
-    test = evenly_centred(probe(targets), used)
-    image = evenly_centred(slopes(transposed(test)), used)
-    scale = (image * test).sum() / jnp.maximum((test * test).sum(), jnp.finfo(test.dtype).tiny)
-    mismatch = abs(image - scale * test) <= 256 * jnp.finfo(test.dtype).eps * scale
-    tabular = support.log_linear & mismatch.all()
-    log_weights = log_visits[..., None] + support.log_pi
-    weights = lax.cond(
-        any_member(valid & ~tabular),
-        lambda: _fit_any(slopes, point, pi, used, log_weights, targets, strict),
-        lambda: transposed(targets) / jnp.where(scale > 0, scale, 1),
-    )
-    return weights, jnp.where(support.possible, centred(slopes(weights), pi), 0)
 
 
 def _fit_any(

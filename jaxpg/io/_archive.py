@@ -41,7 +41,7 @@ class Archive:
         self._single = path.suffix.lower() == ".npy"
         names = [path.stem]
         if not self._single:
-            with self._file() as file, zipfile.ZipFile(file) as zipped:
+            with self._opened() as file, zipfile.ZipFile(file) as zipped:
                 for entry in zipped.infolist():
                     zipped.open(entry).close()  # a damaged name would otherwise hide an array
                 names = [name[:-4] for name in zipped.namelist() if name.endswith(".npy")]
@@ -77,33 +77,29 @@ class Archive:
         return [self._array(name) for name in names]
 
     def _header(self, name: str) -> Header:
-        with self._member(name) as member:
+        with self._opened(name) as member:
             short = npy.read_magic(member) == (1, 0)
             read = npy.read_array_header_1_0 if short else npy.read_array_header_2_0
             shape, _, dtype = read(member)
         return Header(shape, dtype)
 
     def _array(self, name: str) -> np.ndarray:
-        with self._member(name) as member:
+        with self._opened(name) as member:
             array = npy.read_array(member, allow_pickle=False)
             if member.read(1):
                 raise ValueError("an array is longer than its header says")
         return array
 
     @contextmanager
-    def _member(self, name: str) -> Iterator[IO[bytes]]:
-        with self._file() as file:
-            if self._single:
-                yield file
-            else:
-                with zipfile.ZipFile(file) as zipped, zipped.open(f"{name}.npy") as member:
-                    yield member
-
-    @contextmanager
-    def _file(self) -> Iterator[IO[bytes]]:
+    def _opened(self, name: str | None = None) -> Iterator[IO[bytes]]:
+        """The bytes of one array, or of the whole file."""
         with self.path.open("rb") as file:
             try:
-                yield file
+                if self._single or name is None:
+                    yield file
+                else:
+                    with zipfile.ZipFile(file) as zipped, zipped.open(f"{name}.npy") as member:
+                        yield member
             except _DAMAGE as error:
                 cause = error if self.path.stat().st_size else "it is empty"
                 raise ValueError(

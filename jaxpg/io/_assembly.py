@@ -1,6 +1,6 @@
 """From a list of transitions to a dense or a sparse model, and finding its terminal states."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +12,6 @@ from jaxpg.models._sparse import SparseMDP
 # Beyond this, filling and checking a dense array takes longer than reading its edges.
 _DENSE_ENTRIES = 2**23
 _BYTES_PER_EDGE, _BYTES_PER_PAIR = 160, 96
-Kind = TypeVar("Kind", bound=Model)
 
 
 def check_room(edges: Edges, shape: tuple[int, int]) -> None:
@@ -59,14 +58,13 @@ def _mean_rewards(edges: Edges, transitions: np.ndarray) -> np.ndarray:
     # Averaging the differences from one of them leaves equal rewards exactly as they were.
     rewards[where] = edges.reward
     differing = edges.reward != rewards[where]
-    differences = np.subtract(
-        edges.reward, rewards[where], where=differing, out=np.zeros(len(differing))
-    )
+    differences = np.zeros(len(differing))
+    np.subtract(edges.reward, rewards[where], where=differing, out=differences)
     np.add.at(rewards, where, differences * edges.probability / transitions[where])
     return rewards
 
 
-def with_absorbing_terminal(mdp: Kind) -> Kind:
+def with_absorbing_terminal(mdp: Model) -> Model:
     """`mdp`, with a state marked terminal if every allowed action stays there and pays nothing."""
     edges = mdp.edges()
     allowed = np.asarray(mdp.mask)[edges.state, edges.action]

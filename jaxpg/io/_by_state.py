@@ -47,8 +47,8 @@ def load_policy(path: str | os.PathLike[str], mdp: Model) -> np.ndarray:
         chosen = ((pi != 0) & np.asarray(mdp.mask)).any(-1).reshape(-1, states.count).all(0)
         if (lacking := ~chosen & ~np.asarray(mdp.terminal)).any():
             raise ValueError(
-                f"{path} chooses no allowed action in state{'s' * int(lacking.sum() > 1)} "
-                f"{states.listed(lacking)}; choose one, or list the state in the model's terminal."
+                f"{path} chooses no allowed action in {states.several(np.flatnonzero(lacking))}; "
+                "choose one, or list the state in the model's terminal."
             )
     timed = pi.ndim == 3 or (pi.ndim == 2 and not is_table and pi.dtype.kind in "iu")
     with blaming(path):
@@ -57,12 +57,17 @@ def load_policy(path: str | os.PathLike[str], mdp: Model) -> np.ndarray:
 
 def read_policy(path: str | os.PathLike[str], mdp: Model) -> np.ndarray:
     """As `load_policy`, but rows that are left out stay empty, and an `.npy` file is unchecked."""
-    tables = PolicyTables(states_of(mdp), actions_of(mdp), np.asarray(mdp.terminal))
+    tables = _PolicyTables(states_of(mdp), actions_of(mdp), np.asarray(mdp.terminal))
     if isinstance(source := _open(path, tables.score), np.ndarray):
         return source
-    pi, mask = tables.read(source), np.asarray(mdp.mask)
+    pi = tables.read(source)
     left_out = without_choice(mdp) & ~pi.any(-1)
-    return np.where(left_out[..., None], mask / mask.sum(1, keepdims=True), pi)
+    return np.where(left_out[..., None], uniform_policy(mdp), pi)
+
+
+def uniform_policy(mdp: Model) -> np.ndarray:
+    mask = np.asarray(mdp.mask)
+    return mask / mask.sum(1, keepdims=True)
 
 
 def without_choice(mdp: Model) -> np.ndarray:
@@ -169,7 +174,7 @@ def _keep_flagged(sheet: Sheet, state: int, named: int | None) -> None:
             )
 
 
-class PolicyTables:
+class _PolicyTables:
     """Reads policies for one model. A state that a table leaves out gets a row of zeros."""
 
     def __init__(self, states: Labels, actions: Labels, terminal: np.ndarray) -> None:

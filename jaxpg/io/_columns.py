@@ -6,6 +6,7 @@ from unicodedata import normalize
 
 import numpy as np
 
+from jaxpg._display import counted
 from jaxpg.chains._transitions import row_tolerance
 from jaxpg.io._delimited import Sheet
 from jaxpg.io._labels import Labels, as_number, as_text, loosely, shown
@@ -47,9 +48,8 @@ def distinct(sheet: Sheet, column: int, *, optional: bool = False) -> tuple[np.n
     import pandas as pd
 
     codes, spellings = pd.factorize(sheet.columns[column])
-    merged, texts = pd.factorize(
-        np.array([normalize("NFC", str(text).strip()) for text in spellings.tolist()], object)
-    )
+    cleaned = [normalize("NFC", str(text).strip()) for text in spellings.tolist()]
+    merged, texts = pd.factorize(np.array(cleaned, object))
     codes = merged[codes]
     if not optional:
         message = f"{sheet.title(column)} is empty; fill it in, or delete the line."
@@ -118,12 +118,9 @@ def check_sums(
     wrong = (totals != 0) & (abs(totals - 1) > row_tolerance(length))
     if wrong.any():
         row, others = int(wrong[groups].argmax()), wrong.sum() - 1
-        more = f" The same holds in {others:,} more place{'s' * int(others > 1)}." if others else ""
-        total = totals[groups[row]]
-        raise sheet.error(
-            row,
-            f"the probabilities of {place(row)} sum to {total:.9g}, not 1; {remedy(row)}.{more}",
-        )
+        more = f" The same holds in {counted(others, 'more place')}." if others else ""
+        cause = f"the probabilities of {place(row)} sum to {totals[groups[row]]:.9g}, not 1"
+        raise sheet.error(row, f"{cause}; {remedy(row)}.{more}")
 
 
 def new_labels(sheet: Sheet, columns: list[int], kind: str) -> tuple[list[np.ndarray], Labels]:

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxpg._display import counted
 from jaxpg.io._labels import listing, shown
 from jaxpg.io._memory import check_fits
 
@@ -149,7 +150,7 @@ class Sheet:
         """Raise `message(row)` for the first row that is wrong, if there is one."""
         if (rows := np.flatnonzero(wrong)).size:
             others = len(np.unique(self._rows[rows])) - 1
-            more = f" The same holds on {others:,} more line{'s' * (others > 1)}." * (others > 0)
+            more = f" The same holds on {counted(others, 'more line')}." if others else ""
             raise self.error(row := int(rows[0]), message(row) + more)
 
     def refuse_cells(self, column: int, wrong: Sequence[bool] | np.ndarray, why: str) -> None:
@@ -241,9 +242,8 @@ def _has_padded_numbers(data: bytes) -> bool:
         before, first, second = block[:-2], block[1:-1], block[2:]
         found = (first == ord("0")) & (second - ord("0") < 10)
         if has_plus:  # but not in an exponent, after "e" or "E"
-            found = (found & (before != ord("+"))) | (
-                (first == ord("+")) & (before | 32 != ord("e"))
-            )
+            found &= before != ord("+")
+            found |= (first == ord("+")) & (before | 32 != ord("e"))
         if (found & (before - ord("-") > ord("9") - ord("-"))).any():
             return True
     return False

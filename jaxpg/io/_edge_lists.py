@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxpg._display import counted
 from jaxpg.io._assembly import (
     absorbing_states,
     assemble,
@@ -20,8 +21,8 @@ from jaxpg.io._layouts import Columns, read_layout
 from jaxpg.io._mistakes import NORMALIZE, RowSums, check_spelling, same_spellings
 from jaxpg.io._numbers import numbers
 from jaxpg.io._paths import blaming
-from jaxpg.models._arguments import CHOOSE, start_distribution, unclear_rewards
-from jaxpg.models._model import Edges, Model, with_end_name
+from jaxpg.models._arguments import CHOOSE, start_distribution, unclear_rewards, with_end_name
+from jaxpg.models._model import Edges, Model
 
 OPTIONS = (
     *HEADINGS,
@@ -124,7 +125,7 @@ def _select_outcome(sheet: Sheet, outcome: Any) -> None:
     if outcome is None or not found:
         lacking = "" if outcome is None else f", but not {shown(str(outcome))}"
         raise ValueError(
-            f"{sheet.path} holds {len(names):,} model{'s' * (len(names) > 1)}, with idoutcome "
+            f"{sheet.path} holds {counted(len(names), 'model')}, with idoutcome "
             f"{listing(names)}{lacking}; choose one with outcome=ID (--outcome ID in a command)."
         )
     sheet.keep(codes == (names.index(str(outcome)) if str(outcome) in names else found[0]))
@@ -133,9 +134,8 @@ def _select_outcome(sheet: Sheet, outcome: Any) -> None:
 def _edges(
     sheet: Sheet, columns: Columns, decimal: str | None, normalize: bool
 ) -> tuple[Edges, Labels, Labels]:
-    (state, successor), states = new_labels(
-        sheet, [columns["state"], columns["next_state"]], "state"
-    )
+    ends = [columns["state"], columns["next_state"]]
+    (state, successor), states = new_labels(sheet, ends, "state")
     action, actions = np.zeros_like(state), Labels("action", None, 1)
     if "action" in columns:
         (action,), actions = new_labels(sheet, [columns["action"]], "action")
@@ -144,9 +144,8 @@ def _edges(
     if (probability := values.pop("probability", None)) is None:
         probability = np.ones(len(state))
     else:
-        most, remedy = (
-            (1e15, "") if normalize else (1, f". If rounded, counts or per cent, {NORMALIZE}")
-        )
+        most = 1e15 if normalize else 1
+        remedy = "" if normalize else f". If rounded, counts or per cent, {NORMALIZE}"
         probability = probabilities(sheet, columns["probability"], probability, remedy, most)
     role, paid = values.popitem() if values else ("reward", np.zeros(len(state)))
     reward, never = (0 - paid, "inf") if role == "cost" else (paid, "-inf")
@@ -189,9 +188,8 @@ def _ended(edges: Edges, done: np.ndarray | None, states: int) -> np.ndarray:
     """The states that are entered, and only by transitions that end the episode."""
     if done is None:
         return np.zeros(states, bool)
-    ending, going = (
-        np.bincount(edges.successor, edges.probability * x, states) for x in (done, ~done)
-    )
+    ending = np.bincount(edges.successor, edges.probability * done, states)
+    going = np.bincount(edges.successor, edges.probability * ~done, states)
     return (ending > 0) & (going == 0)
 
 
@@ -200,8 +198,8 @@ def _possible(
 ) -> np.ndarray:
     """Which transitions can happen. A terminal state's row may give a reward and no probability."""
     kept = edges.probability > 0
-    if (ruinous := kept & (edges.reward == -np.inf)).any():
-        kept &= ~np.isin(pairs, pairs[ruinous])
+    if (forbidden := kept & (edges.reward == -np.inf)).any():
+        kept &= ~np.isin(pairs, pairs[forbidden])
     if kept.all():
         return kept
     stuck = (np.bincount(edges.state, kept) == 0)[edges.state]

@@ -9,9 +9,9 @@ import numpy as np
 
 from jaxpg.io._assembly import assemble, end_episodes
 from jaxpg.io._labels import Labels, named_start
-from jaxpg.models._arguments import start_distribution
+from jaxpg.models._arguments import start_distribution, with_end_name
 from jaxpg.models._checks import check_count
-from jaxpg.models._model import Edges, Model, TerminalRewards, with_end_name
+from jaxpg.models._model import Edges, Model, TerminalRewards
 
 _OUTCOME = np.dtype(
     [
@@ -25,7 +25,7 @@ _OUTCOME = np.dtype(
 )
 # These pass on actions, rewards and starts as they are. A time limit is no part of a model.
 _LIBRARIES = {"gym", "gymnasium", "stable_baselines3"}
-_FAITHFUL = {
+_TRANSPARENT = {
     *("Env", "Wrapper", "OrderEnforcing", "PassiveEnvChecker", "TimeLimit", "Autoreset"),
     *("ObservationWrapper", "DelayObservation", "FrameStackObservation", "TimeAwareObservation"),
     *("HumanRendering", "Monitor", "RecordEpisodeStatistics", "RecordVideo", "RenderCollection"),
@@ -110,15 +110,46 @@ def _make(name: str, options: dict[str, Any]) -> Any:
 
 
 def _with_table(env: Any) -> Any:
-    """The innermost environment, provided that its table describes `env`."""
+    """The innermost environment, if no override of `step` or `reset` departs from its table."""
     source = getattr(env, "unwrapped", env)
+    name = type(source).__name__
     if not isinstance(getattr(source, "P", None), Mapping | Sequence) or not source.P:
         raise ValueError(
-            f"{type(source).__name__} has no transition table P; use an environment that has one, "
+            f"{name} has no transition table P; use an environment that has one, "
             "such as FrozenLake, CliffWalking or Taxi."
         )
-    check_described(env, source)
+    if getattr(source, "fickle_passenger", False):
+        raise ValueError(f"the table of {name} omits the fickle passenger; make it without one.")
+    for method in ("step", "reset"):
+        layer = env
+        while layer is not source:
+            if _definers(layer, method):
+                raise ValueError(
+                    f"the wrapper {type(layer).__name__} overrides {method}, which the table of "
+                    f"{name} cannot show; pass env.unwrapped, and make any change to the model "
+                    "with replace."
+                )
+            layer = getattr(layer, "env", source)
+        # The first definition is taken to be the one that the table was written for.
+        if len(definers := _definers(source, method)) > 1:
+            raise ValueError(
+                f"{definers[0]} overrides the {method} of {definers[-1]}, which its table P cannot "
+                "show; if P and the start still hold, pass them alone, as "
+                "types.SimpleNamespace(P=..., initial_state_distrib=...)."
+            )
     return source
+
+
+def _definers(layer: Any, method: str) -> list[str]:
+    """Who defines `method` and may change what happens, from the last to do so to the first."""
+    patched = [f"this {type(layer).__name__}"] * (method in getattr(layer, "__dict__", ()))
+    return patched + [
+        kind.__name__
+        for kind in type(layer).__mro__
+        if method in vars(kind)
+        and not getattr(vars(kind)[method], "__isabstractmethod__", False)
+        and not (kind.__name__ in _TRANSPARENT and kind.__module__.partition(".")[0] in _LIBRARIES)
+    ]
 
 
 def _numbered(entries: Any) -> Iterable[tuple[Any, Any]]:
@@ -173,42 +204,6 @@ def _outcomes(table: Any, observations: Any, actions: Any) -> tuple[Edges, np.nd
         )
     edges = Edges(ends[0], chosen, ends[1], chances, outcomes["reward"])
     return edges, outcomes["done"], max(listed_actions) + 1 - first_action
-
-
-def check_described(env: Any, source: Any) -> None:
-    """Raise unless the table of `source`, the innermost environment, describes `env`."""
-    name = type(source).__name__
-    if getattr(source, "fickle_passenger", False):
-        raise ValueError(f"the table of {name} omits the fickle passenger; make it without one.")
-    for method in ("step", "reset"):
-        layer = env
-        while layer is not source:
-            if _definers(layer, method):
-                raise ValueError(
-                    f"the wrapper {type(layer).__name__} overrides {method}, which the table of "
-                    f"{name} cannot show; pass env.unwrapped, and make any change to the model "
-                    "with replace."
-                )
-            layer = getattr(layer, "env", source)
-        # The first definition is taken to be the one that the table was written for.
-        if len(definers := _definers(source, method)) > 1:
-            raise ValueError(
-                f"{definers[0]} overrides the {method} of {definers[-1]}, which its table P cannot "
-                "show; if P and the start still hold, pass them alone, as "
-                "types.SimpleNamespace(P=..., initial_state_distrib=...)."
-            )
-
-
-def _definers(layer: Any, method: str) -> list[str]:
-    """Who defines `method` and may change what happens, from the last to do so to the first."""
-    patched = [f"this {type(layer).__name__}"] * (method in getattr(layer, "__dict__", ()))
-    return patched + [
-        kind.__name__
-        for kind in type(layer).__mro__
-        if method in vars(kind)
-        and not getattr(vars(kind)[method], "__isabstractmethod__", False)
-        and not (kind.__name__ in _FAITHFUL and kind.__module__.partition(".")[0] in _LIBRARIES)
-    ]
 
 
 def to_gymnasium(mdp: Model, *, one_hot: bool = False, max_steps: int | None = None) -> Any:

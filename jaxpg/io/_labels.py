@@ -90,6 +90,9 @@ class Labels:
         numbers = np.flatnonzero(flags).tolist()
         return listing([self.given[i] if self.given else str(i) for i in numbers])
 
+    def several(self, numbers: np.ndarray) -> str:
+        return f"{self.kind}{'s' * (len(numbers) > 1)} {listing([self.names[i] for i in numbers])}"
+
     def find(self, label: Any) -> int | None:
         text = str(label)
         # An apostrophe is how a table keeps a spreadsheet from running a name as a formula.
@@ -110,9 +113,8 @@ class Labels:
         labels = list(labels) if several and not isinstance(labels, str) else [labels]
         found = [self.find(label) for label in labels]
         if None in found:
-            raise ValueError(
-                f"{argument}: " * bool(argument) + self.unknown(labels[found.index(None)])
-            )
+            message = self.unknown(labels[found.index(None)])
+            raise ValueError(f"{argument}: {message}" if argument else message)
         return np.array(found, int)
 
     @cached_property

@@ -52,9 +52,7 @@ def from_mdptoolbox(P: Any, R: Any, **options: Any) -> Model:
     states, actions = shapes[0][0], len(matrices)
     _check_orientation(matrices)
     if rewards is None:
-        table = _reward_table(
-            R.toarray() if issparse(R) else R, *axes_of((states, actions), options)
-        )
+        table = _reward_table(R, *axes_of((states, actions), options))
     elif [matrix.shape for matrix in rewards] != shapes * actions:
         raise ValueError(
             f"R holds {len(rewards)} matrices of shape {rewards[0].shape}; to match P, give "
@@ -98,6 +96,7 @@ def _check_orientation(matrices: list[Any]) -> None:
 
 
 def _reward_table(rewards: Any, *axes: Axis) -> np.ndarray:
+    rewards = rewards.toarray() if hasattr(rewards, "toarray") else rewards
     table, (states, actions) = as_rewards("R", rewards, *axes), (axis.size for axis in axes)
     if table.shape not in ((states,), (states, actions)):
         raise ValueError(
@@ -152,11 +151,8 @@ def _names(values: Any) -> list[str] | None:
 def _from_pairs(ddp: Any, options: dict[str, Any]) -> Model:
     import scipy.sparse
 
-    state, action, paid = (
-        np.asarray(ddp.s_indices),
-        np.asarray(ddp.a_indices),
-        as_rewards("R", ddp.R),
-    )
+    state, action = np.asarray(ddp.s_indices), np.asarray(ddp.a_indices)
+    paid = as_rewards("R", ddp.R)
     entries, values = scipy.sparse.coo_array(ddp.Q), getattr(ddp, "action_values", None)
     shape = entries.shape[1], int(action.max()) + 1 if values is None else len(values)
     allowed = paid != -np.inf

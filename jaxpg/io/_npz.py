@@ -19,7 +19,7 @@ from jaxpg.io._paths import blaming
 from jaxpg.models._arguments import terminal_flags
 from jaxpg.models._mdp import MDP
 from jaxpg.models._model import Model
-from jaxpg.models._packing import StoredTails, as_floats, checked_successors
+from jaxpg.models._packing import StoredTails, checked_successors
 from jaxpg.models._sparse import SparseMDP
 
 # Version 2 adds sparse models, names and costs. A model with none of them is written as version 1.
@@ -27,14 +27,18 @@ VERSION = 2
 VERSION_NAME = "jaxpg_format"
 DENSE, OPTIONAL = ("transitions",), ("initial", "mask", "terminal")
 OPTIONS = (*DENSE, "rewards", *OPTIONAL, "terminal_rewards")
+_WHOLE = ("successors", "tail_sizes", "tail_successors")  # which a model keeps as floats
 LABELS, _LABELLED = "labels", ("state_names", "action_names", "costs")
 SPARSE = ("successors", "probabilities")
 TAILS = ("tail_sizes", "tail_successors", "tail_probabilities", "tail_rewards")
 
 
 def write_npz(file: BinaryIO, mdp: Model) -> None:
-    arrays = sparse_arrays(mdp) if isinstance(mdp, SparseMDP) else {}
-    arrays |= {"transitions": mdp.transitions} if isinstance(mdp, MDP) else {}
+    arrays: dict[str, Any] = {"transitions": mdp.transitions} if isinstance(mdp, MDP) else {}
+    if isinstance(mdp, SparseMDP):
+        stored = (mdp._successors, mdp._probabilities, *(mdp._tails or ()))
+        for name, array in zip(SPARSE + TAILS, stored, strict=False):
+            arrays[name] = np.asarray(array, np.int32 if name in _WHOLE else None)
     arrays |= {name: getattr(mdp, name) for name in ("rewards", *OPTIONAL)}
     if mdp.transition_rewards is not None:
         arrays |= {"rewards": mdp.transition_rewards, "expected_rewards": mdp.rewards}
@@ -136,7 +140,7 @@ def _build(arrays: dict[str, Any], values: dict[str, Any]) -> Model:
     if "terminal" in arrays and "terminal" in values and shape:
         saved, added = (terminal_flags(x["terminal"], (), shape[0]) for x in (arrays, values))
         arguments["terminal"] = saved | added
-    return MDP(**arguments) if "transitions" in arguments else sparse_model(**arguments)
+    return MDP(**arguments) if "transitions" in arguments else _sparse_model(**arguments)
 
 
 def _bit_for_bit(mdp: Model, saved: dict[str, np.ndarray]) -> Model:
@@ -151,37 +155,28 @@ def _bit_for_bit(mdp: Model, saved: dict[str, np.ndarray]) -> Model:
     return mdp
 
 
-def sparse_arrays(mdp: SparseMDP) -> dict[str, Any]:
-    arrays = [np.asarray(mdp._successors, np.int32), mdp._probabilities]
-    if (tails := mdp._tails) is not None:
-        arrays += [np.asarray(x, np.int32) for x in (tails.sizes, tails.successors)]
-        arrays += [tails.probabilities, tails.rewards]
-    return dict(zip(SPARSE + TAILS, arrays, strict=False))
-
-
-def sparse_model(successors: np.ndarray, probabilities: np.ndarray, **arguments: Any) -> SparseMDP:
+def _sparse_model(successors: np.ndarray, probabilities: np.ndarray, **arguments: Any) -> SparseMDP:
     if TAILS[0] not in arguments:
         return SparseMDP(successors, probabilities, **arguments)
-    sizes, ends, chances, rewards = (arguments.pop(name) for name in TAILS)
+    sizes, ends, shares, rewards = (arguments.pop(name) for name in TAILS)
     states = len(np.atleast_1d(successors))
     is_tail = (successors >= states) & (successors < states + sizes.size)
     checked, _ = checked_successors(np.where(is_tail, 0, successors), probabilities, batched=False)
-    if not _are_sound(sizes, ends, chances, rewards, states):
+    if not _are_sound(sizes, ends, shares, rewards, states):
         raise ValueError("the tails of its long rows are damaged; save the model again.")
-    sizes, ends = (as_floats(x, max(states, sizes.max())) for x in (sizes, ends))
-    tails = StoredTails(sizes, ends, jnp.asarray(chances), jnp.asarray(rewards))
+    tails = StoredTails.of(states, sizes, ends, shares, rewards)
     successors = np.where(is_tail, successors, checked)
-    return object.__new__(SparseMDP)._build(successors, tails, probabilities, **arguments)
+    return SparseMDP._make(successors, tails, probabilities, **arguments)
 
 
 def _are_sound(
-    sizes: np.ndarray, ends: np.ndarray, chances: np.ndarray, rewards: np.ndarray, states: int
+    sizes: np.ndarray, ends: np.ndarray, shares: np.ndarray, rewards: np.ndarray, states: int
 ) -> bool:
-    kinds = "".join(array.dtype.kind for array in (sizes, ends, chances, rewards))
+    kinds = "".join(array.dtype.kind for array in (sizes, ends, shares, rewards))
     if kinds != "iiff" or sizes.ndim != 1 or not sizes.size or sizes.min() < 1:
         return False
-    if not ends.shape == chances.shape == rewards.shape == (sum(sizes.tolist()),):
+    if not ends.shape == shares.shape == rewards.shape == (sum(sizes.tolist()),):
         return False
-    masses = np.add.reduceat(chances, np.cumsum(sizes) - sizes)
-    possible = (ends >= 0) & (ends < states) & (chances >= 0) & np.isfinite(rewards)
+    masses = np.add.reduceat(shares, np.cumsum(sizes) - sizes)
+    possible = (ends >= 0) & (ends < states) & (shares >= 0) & np.isfinite(rewards)
     return bool(possible.all() and ((masses > 0) & np.isfinite(masses)).all())

@@ -7,13 +7,14 @@ To pay `terminal_rewards`, each terminal state becomes an ordinary one whose act
 appended terminal state. The result is a plain model, so every criterion, sampler and file agrees.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from jaxpg._xla.promotion import with_promotion
-from jaxpg.models._alignment import Axis, aligned, axes_of, flags_states
+from jaxpg.models._alignment import Axis, aligned, flags_states
 from jaxpg.models._checks import (
     as_numbers,
     checked_distributions,
@@ -22,7 +23,9 @@ from jaxpg.models._checks import (
     is_traced,
     namespace,
     refuse,
+    refuse_entries,
 )
+from jaxpg.models._packing import own_states
 
 Shape = tuple[int, ...]
 CHOOSE = (
@@ -32,45 +35,54 @@ CHOOSE = (
 
 
 @with_promotion
-def stored_arrays(
+def stored_fields(
+    successors: Any,
     transitions: Any,
     rewards: Any,
-    initial: Any,
-    mask: Any,
-    terminal: Any,
-    terminal_rewards: Any,
-    labels: dict[str, Any],
+    initial: Any = None,
+    mask: Any = None,
+    terminal: Any = None,
     *,
-    sparse: bool,
+    terminal_rewards: Any = None,
+    state_names: Any = None,
+    action_names: Any = None,
+    costs: Any = False,
 ) -> tuple[Any, ...]:
-    """Transitions, expected rewards, initial, mask, terminal and per-transition rewards.
+    """Successors, transitions, and then the leaves and the static fields of `Model`.
 
-    If `sparse`, the transitions are the probabilities of listed successors, and a terminal state's
-    first successor is taken to be itself, or the state that is appended if its reward is paid.
+    `successors` is None for a dense model. For a sparse one, `transitions` has their probabilities.
     """
-    named = axes_of(transitions.shape[:-1], labels)
+    lead, (states, actions) = transitions.shape[:-3], transitions.shape[-3:-1]
+    named = Axis("state", states, state_names), Axis("action", actions, action_names)
     rewards, mask = as_rewards("rewards", rewards, *named), aligned("mask", mask, *named)
-    lead, states = transitions.shape[:-3], transitions.shape[-3]
+    sparse, names = successors is not None, named[0].names()
     name, entry = ("probabilities", "place") if sparse else ("transitions", "next state")
     axes = _axes(lead, "state", "action", entry)
     dtype = float_dtype(transitions, rewards)
 
-    ends = terminal_flags(terminal, lead, states, named[0].given)
-    initial = start_distribution(initial, lead, states, dtype, named[0].given)
+    ends = terminal_flags(terminal, lead, states, names)
+    initial = start_distribution(initial, lead, states, dtype, names)
     by_state = rewards.shape == ends.shape
     rewards = _reward_table(rewards, transitions.shape, lead)
     per_transition = rewards.ndim == transitions.ndim
     allowed = _allowed_actions(mask, _forbidden_by(rewards, transitions), ends, lead)
-    if is_paid(terminal_rewards, ends):
-        transitions, rewards = with_last_step(transitions, rewards, ends, sparse=sparse)
-        initial, allowed = appended(initial, len(lead)), appended(allowed, len(lead), value=True)
-        ends, states = appended(np.zeros(ends.shape, bool), len(lead), value=True), states + 1
-    elif terminal_rewards is None and (is_traced(ends) or ends.any()):
+    if terminal_rewards not in (None, "paid", "ignored"):
+        raise ValueError(f"terminal_rewards is {terminal_rewards!r}; give 'paid' or 'ignored'.")
+    has_ends = is_traced(ends) or ends.any()
+    if terminal_rewards == "paid" and has_ends:
+        transitions, rewards = _with_last_step(transitions, rewards, ends, sparse=sparse)
+        if sparse:  # tails are numbered after the states, so they move up by one
+            successors = _where(ends[..., None, None], states, successors + (successors >= states))
+            successors = _appended(successors, len(lead))
+        initial, allowed = _appended(initial, len(lead)), _appended(allowed, len(lead), value=True)
+        ends, states = _appended(np.zeros(ends.shape, bool), len(lead), value=True), states + 1
+        names = names and with_end_name(names)
+    elif terminal_rewards is None and has_ends:
         if by_state and is_traced(rewards, ends):
             unclear = unclear_rewards(rewards[..., 0], ends).any(-1)
             rewards = rewards + jnp.where(unclear, jnp.nan, 0)[..., None, None]
         counted = allowed[..., None] & (transitions > 0) if per_transition else allowed
-        check_unpaid_by_state(rewards, by_state or counted, ends, axes)
+        _check_unpaid_by_state(rewards, by_state or counted, ends, axes)
     used = allowed & ~ends[..., None]
 
     if not is_traced(transitions):
@@ -85,9 +97,11 @@ def stored_arrays(
     elif mask is not None:
         transitions = jnp.where(used[..., None] | jnp.isfinite(transitions), transitions, 0)
     transitions = transitions.astype(dtype, copy=False)
-    if is_traced(ends) or ends.any():
+    if has_ends:
         stay = np.eye(1 if sparse else states, transitions.shape[-1], dtype=dtype)[:, None, :]
-        transitions = namespace(ends, transitions).where(ends[..., None, None], stay, transitions)
+        transitions = _where(ends[..., None, None], stay, transitions)
+        if sparse:
+            successors = _where(ends[..., None, None], own_states(states), successors)
 
     if per_transition:
         counted = used[..., None] & (transitions > 0)
@@ -99,7 +113,8 @@ def stored_arrays(
         rewards = _finite_rewards(rewards, used, ends[..., None], axes, dtype)
 
     arrays = (transitions, rewards, initial, allowed, ends, transition_rewards)
-    return tuple(None if array is None else jnp.array(array, dtype) for array in arrays)
+    leaves = (None if array is None else jnp.array(array, dtype) for array in arrays)
+    return successors, *leaves, names, named[1].names(), bool(costs)
 
 
 def as_rewards(name: str, rewards: Any, *axes: Axis) -> Any:
@@ -167,11 +182,11 @@ def _reward_table(rewards: Any, shape: Shape, lead: Shape) -> Any:
 
 def _forbidden_by(rewards: Any, transitions: Any) -> Any:
     """Where a reward of -inf forbids the action."""
-    ruinous = rewards == -np.inf
+    forbidden = rewards == -np.inf
     if rewards.ndim < transitions.ndim:
-        return ruinous
+        return forbidden
     possible = transitions > 0
-    return (ruinous & possible).any(-1) | (ruinous.any(-1) & ~possible.any(-1))
+    return (forbidden & possible).any(-1) | (forbidden.any(-1) & ~possible.any(-1))
 
 
 def _allowed_actions(mask: Any, forbidden: Any, ends: Any, lead: Shape) -> Any:
@@ -181,14 +196,9 @@ def _allowed_actions(mask: Any, forbidden: Any, ends: Any, lead: Shape) -> Any:
         allowed = allowed & _flags("mask", mask, _axes(lead, "state", "action"))
     stuck = ~allowed.any(-1)
     if not is_traced(stuck, ends):
-        refuse(
-            stuck & ~ends,
-            _axes(lead, "state"),
-            lambda _, at: (
-                f"mask and rewards of -inf leave no allowed action{at}; "
-                "allow an action, or list the state in terminal."
-            ),
-        )
+        cause = "mask and rewards of -inf leave no allowed action"
+        remedy = "allow an action, or list the state in terminal"
+        refuse(stuck & ~ends, _axes(lead, "state"), lambda _, at: f"{cause}{at}; {remedy}.")
     return allowed | (stuck & ends)[..., None]
 
 
@@ -198,16 +208,9 @@ def _finite_rewards(
     """Rewards, with 0 in terminal states and for any infinity or NaN that is never earned."""
     finite = abs(rewards) <= np.finfo(dtype).max
     if not is_traced(rewards, counted):
-        refuse(
-            counted & ~finite,
-            axes[: rewards.ndim],
-            lambda i, at: (
-                f"rewards{at} is {rewards[i]:.9g}; give a number that is finite in {dtype}, "
-                "or -inf to forbid the action."
-            ),
-        )
-    keep = (finite | counted) & ~ends
-    return namespace(keep, rewards).where(keep, rewards, 0).astype(dtype)
+        remedy = f"give a number that is finite in {dtype}, or -inf to forbid the action"
+        refuse_entries("rewards", rewards, counted & ~finite, axes[: rewards.ndim], remedy)
+    return _where((finite | counted) & ~ends, rewards, 0).astype(dtype)
 
 
 def _check_states(name: str, numbers: Any, states: int) -> None:
@@ -221,11 +224,7 @@ def _check_states(name: str, numbers: Any, states: int) -> None:
 
 def _flags(name: str, array: Any, axes: tuple[str, ...]) -> Any:
     if not is_traced(array):
-        refuse(
-            (array != 0) & (array != 1),
-            axes,
-            lambda i, at: f"{name}{at} is {array[i]:.9g}; give True or False.",
-        )
+        refuse_entries(name, array, (array != 0) & (array != 1), axes, "give True or False")
     return array != 0
 
 
@@ -239,15 +238,12 @@ def _broadcast(name: str, array: Any, lead: Shape, shape: Shape, forms: str) -> 
     return namespace(array).broadcast_to(array, lead + shape)
 
 
+def _where(*arrays: Any) -> Any:
+    return namespace(arrays).where(*arrays)
+
+
 def _axes(lead: Shape, *names: str) -> tuple[str, ...]:
     return ("member",) * len(lead) + names
-
-
-def is_paid(choice: Any, ends: Any) -> bool:
-    """Whether the model gains a state."""
-    if choice not in (None, "paid", "ignored"):
-        raise ValueError(f"terminal_rewards is {choice!r}; give 'paid' or 'ignored'.")
-    return choice == "paid" and bool(is_traced(ends) or ends.any())
 
 
 def unclear_rewards(rewards: Any, ends: Any) -> Any:
@@ -279,7 +275,7 @@ def check_unpaid(rewards: np.ndarray, ends: np.ndarray, axes: tuple[str, ...]) -
     )
 
 
-def check_unpaid_by_state(rewards: Any, counted: Any, ends: Any, axes: tuple[str, ...]) -> None:
+def _check_unpaid_by_state(rewards: Any, counted: Any, ends: Any, axes: tuple[str, ...]) -> None:
     """`check_unpaid`, if in each state the `counted` rewards are all the same."""
     if is_traced(rewards, counted, ends) or not rewards[ends].any():
         return
@@ -289,15 +285,15 @@ def check_unpaid_by_state(rewards: Any, counted: Any, ends: Any, axes: tuple[str
         check_unpaid(most, ends, axes[: ends.ndim])
 
 
-def with_last_step(transitions: Any, rewards: Any, ends: Any, *, sparse: bool) -> tuple[Any, Any]:
+def _with_last_step(transitions: Any, rewards: Any, ends: Any, *, sparse: bool) -> tuple[Any, Any]:
     """Transitions and rewards with a state appended, to which the states in `ends` lead.
 
     If `sparse`, that state is taken to be their first successor.
     """
     xp, axis, states = namespace(transitions, rewards, ends), ends.ndim - 1, ends.shape[-1]
     axes = (axis,) if sparse else (axis, axis + 2)
-    transitions, rewards = appended(transitions, *axes), appended(rewards, *axes)
-    places, in_end = transitions.shape[-1], appended(ends, axis)[..., None, None]
+    transitions, rewards = _appended(transitions, *axes), _appended(rewards, *axes)
+    places, in_end = transitions.shape[-1], _appended(ends, axis)[..., None, None]
     if rewards.ndim < transitions.ndim:
         rewards = xp.where(in_end[..., 0] & (rewards == -np.inf), 0, rewards)
     else:
@@ -308,10 +304,18 @@ def with_last_step(transitions: Any, rewards: Any, ends: Any, *, sparse: bool) -
         earned = weights * xp.where(in_end & (weights > 0) & (rewards != -np.inf), rewards, 0)
         rewards = xp.where(in_end, (earned.sum(-1) / weights.sum(-1))[..., None], rewards)
     leave = np.arange(places) == (0 if sparse else states)
-    return namespace(in_end, transitions).where(in_end, leave, transitions), rewards
+    return _where(in_end, leave, transitions), rewards
 
 
-def appended(array: Any, *axes: int, value: Any = 0) -> Any:
+def _appended(array: Any, *axes: int, value: Any = 0) -> Any:
     """`array`, one longer along those of `axes` that it has."""
     widths = [(0, int(axis in axes)) for axis in range(array.ndim)]
     return namespace(array).pad(array, widths, constant_values=value)
+
+
+def with_end_name(names: Sequence[str]) -> tuple[str, ...]:
+    """`names`, and one more for an appended terminal state."""
+    name = "end"
+    while name in names:
+        name = f"({name})"
+    return (*names, name)

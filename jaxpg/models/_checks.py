@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxpg._display import counted
 from jaxpg.chains._transitions import row_tolerance
 
 
@@ -75,8 +76,14 @@ def refuse(wrong: np.ndarray, axes: Sequence[str], message: Callable[[Any, str],
     index = np.unravel_index(wrong.argmax(), wrong.shape)
     place = ", ".join(f"{axis} {i}" for axis, i in zip(axes, index, strict=True))
     others = int(wrong.sum()) - 1
-    more = f" The same holds in {others} more place{'s' * (others > 1)}." if others else ""
+    more = f" The same holds in {counted(others, 'more place')}." if others else ""
     raise ValueError(message(index, f" at {place}" if place else "") + more)
+
+
+def refuse_entries(name: str, array: Any, wrong: Any, axes: Sequence[str], remedy: str) -> None:
+    """`refuse`, with a message that quotes the entry of `array`."""
+    form = ".9g" if is_float(array) else ""
+    refuse(wrong, axes, lambda i, at: f"{name}{at} is {array[i]:{form}}; {remedy}.")
 
 
 def checked_distributions(

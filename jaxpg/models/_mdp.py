@@ -2,13 +2,15 @@
 
 from typing import Any, Self
 
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
 from jaxpg.models._alignment import aligned, axes_of, holds_pandas
-from jaxpg.models._arguments import stored_arrays
+from jaxpg.models._arguments import stored_fields
 from jaxpg.models._checks import as_numbers
-from jaxpg.models._model import Edges, Model, TerminalRewards, checked_labels
+from jaxpg.models._model import Edges, Model, TerminalRewards
+from jaxpg.models._outcomes import Outcomes
 
 
 class MDP(Model):
@@ -53,54 +55,26 @@ class MDP(Model):
         terminal_rewards: TerminalRewards = None,
         **labels: Any,
     ) -> None:
-        rest = (rewards, initial, mask, terminal, terminal_rewards)
-        self._build(transitions, rest, labels, batched=False)
+        arrays = (_checked(transitions, labels, batched=False), rewards, initial, mask, terminal)
+        self._fill(*stored_fields(None, *arrays, terminal_rewards=terminal_rewards, **labels)[1:])
 
     @classmethod
-    def batch(
-        cls,
-        transitions: Any,
-        rewards: Any,
-        initial: Any = None,
-        mask: Any = None,
-        terminal: Any = None,
-        *,
-        terminal_rewards: TerminalRewards = None,
-        **labels: Any,
-    ) -> Self:
+    def batch(cls, transitions: Any, rewards: Any, *rest: Any, **options: Any) -> Self:
         """Models stacked along a leading axis, for `jax.vmap`. An error names the failing member.
 
-        `initial`, `mask` and `terminal` may leave that axis out, to be shared.
+        The arguments are those of `MDP`. `initial`, `mask` and `terminal` may leave that axis out,
+        to be shared.
         """
-        self = object.__new__(cls)
-        rest = (rewards, initial, mask, terminal, terminal_rewards)
-        self._build(transitions, rest, labels, batched=True)
+        self, transitions = object.__new__(cls), _checked(transitions, options, batched=True)
+        self._fill(*stored_fields(None, transitions, rewards, *rest, **options)[1:])
         return self
-
-    def _build(
-        self,
-        transitions: Any,
-        rest: tuple[Any, Any, Any, Any, TerminalRewards],
-        labels: dict[str, Any],
-        batched: bool,
-    ) -> None:
-        if holds_pandas(transitions):
-            states, actions = axes_of((len(transitions), len(transitions[0])), labels)
-            transitions = aligned("transitions", transitions, actions, states)
-        transitions = as_numbers("transitions", transitions)
-        _check_layout(transitions.shape, batched)
-        arrays = stored_arrays(transitions, *rest, labels, sparse=False)
-        self._fill(*arrays, *checked_labels(transitions.shape[:-1], arrays[1].shape[-2], **labels))
 
     def replace(self, **changes: Any) -> Self:
         arguments: dict[str, Any] = {"transitions": self.transitions} | self._arguments(changes)
         build = self.batch if self.rewards.ndim == 3 else type(self)
         changed = build(**arguments)
-        if changed.num_states == self.num_states and not changes.keys() & {
-            "transitions",
-            "mask",
-            "terminal",
-        }:
+        has_same_rows = changes.keys().isdisjoint(["transitions", "mask", "terminal"])
+        if has_same_rows and changed.num_states == self.num_states:
             # Under tracing, the constructor would copy the transitions to no effect.
             vars(changed)["transitions"] = self.transitions.astype(changed.rewards.dtype)
         return changed
@@ -111,19 +85,28 @@ class MDP(Model):
     def _rows(self) -> Array:
         return self.transitions
 
+    def _outcomes(self) -> Outcomes:
+        successors = jnp.arange(self.num_states, dtype="int32")[None, None]
+        return Outcomes(successors, self.transitions, jnp.atleast_3d(self._given_rewards()))
+
     def _edges(self) -> Edges:
         transitions, rewards = np.asarray(self.transitions), np.asarray(self._given_rewards())
         where = np.nonzero(transitions)
         return Edges._make((*where, transitions[where], rewards[where[: rewards.ndim]]))
 
 
-def _check_layout(shape: tuple[int, ...], batched: bool) -> None:
-    wanted = "[B, S, A, S]" if batched else "[S, A, S]"
-    if len(shape) == 3 + batched and shape[-3] == shape[-1] and 0 not in shape:
-        return
-    if len(shape) == 3 + batched and shape[-2] == shape[-1] and 0 not in shape:
+def _checked(transitions: Any, labels: dict[str, Any], batched: bool) -> Any:
+    if holds_pandas(transitions):
+        states, actions = axes_of((len(transitions), len(transitions[0])), labels)
+        transitions = aligned("transitions", transitions, actions, states)
+    transitions = as_numbers("transitions", transitions)
+    shape, wanted = transitions.shape, "[B, S, A, S]" if batched else "[S, A, S]"
+    has_rank = len(shape) == 3 + batched and 0 not in shape
+    if has_rank and shape[-3] == shape[-1]:
+        return transitions
+    if has_rank and shape[-2] == shape[-1]:
         remedy = "it looks like [A, S, S], so pass transitions.swapaxes(-3, -2)"
-    elif len(shape) == 3 + batched and shape[-3] == shape[-2] and 0 not in shape:
+    elif has_rank and shape[-3] == shape[-2]:
         remedy = (
             "it looks like [S, S, A], as in R's and MATLAB's MDPtoolbox, so pass "
             "transitions.swapaxes(-2, -1), or use from_mdptoolbox"

@@ -1,7 +1,6 @@
 """What dense and sparse models have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
@@ -9,10 +8,10 @@ from jaxtyping import Array, Bool, Float
 
 from jaxpg._xla.products import matvec, mixture
 from jaxpg._xla.tangents import nan_unless
-from jaxpg.chains._sparse import SparseRows
 from jaxpg.chains._transitions import normalised_rows
 from jaxpg.models._alignment import Axis, Names, aligned, axes_of
 from jaxpg.models._checks import is_traced
+from jaxpg.models._outcomes import Outcomes
 from jaxpg.models._pytree import CheckedPytree
 from jaxpg.models._tables import check_single, condition, policy_table
 
@@ -21,8 +20,12 @@ if TYPE_CHECKING:
     from jaxpg.models._sparse import SparseMDP
 
 TerminalRewards = Literal["paid", "ignored"] | None
-# A sparse model within both limits is solved as a dense one.
 DENSE_STATES, DENSE_ENTRIES = 1024, 2**26
+
+
+def suits_dense_solvers(states: int, actions: int) -> bool:
+    """Whether a sparse model is small enough to be solved as a dense one."""
+    return states <= DENSE_STATES and states**2 * actions <= DENSE_ENTRIES
 
 
 class Edges(NamedTuple):
@@ -116,11 +119,16 @@ class Model(CheckedPytree, ABC):
     def _rows(self) -> Any:
         """The transitions, as the linear algebra takes them."""
 
+    @abstractmethod
+    def _outcomes(self) -> Outcomes:
+        """The transitions and their rewards, as sampling takes them."""
+
+    def _is_solved_densely(self) -> bool:
+        return True
+
     def _solver_rows(self) -> Any:
         """`_rows`, as an array if that is small enough, since the dense solvers promise more."""
-        rows, states = self._rows(), self.num_states
-        small = states <= DENSE_STATES and self.rewards.size * states <= DENSE_ENTRIES
-        return rows.to_dense() if small and isinstance(rows, SparseRows) else rows
+        return self._rows()
 
     @abstractmethod
     def _edges(self) -> Edges:
@@ -136,10 +144,8 @@ class Model(CheckedPytree, ABC):
 
     def _arguments(self, changes: dict[str, Any]) -> dict[str, Any]:
         """The constructor's arguments after the transitions, for `replace`."""
-        if changes.get("terminal_rewards") == "paid" and not changes.keys() & {
-            "rewards",
-            "terminal",
-        }:
+        has_rewards = "rewards" in changes or "terminal" in changes
+        if changes.get("terminal_rewards") == "paid" and not has_rewards:
             raise ValueError(
                 "a model does not keep the rewards of its terminal states; give rewards or "
                 "terminal along with terminal_rewards='paid'."
@@ -160,25 +166,3 @@ class Model(CheckedPytree, ABC):
                 shown = [*map(repr, names[:4]), *["…"] * (len(names) > 4)]
                 parts.append(f"{name}=({', '.join(shown)})")
         return f"{type(self).__name__}({', '.join(parts + ['costs=True'] * self.costs)})"
-
-
-def checked_labels(
-    shape: tuple[int, ...],
-    stored: int,
-    state_names: Any = None,
-    action_names: Any = None,
-    costs: Any = False,
-) -> tuple[Names, Names, bool]:
-    """The static part of a model that was given in this shape, and has `stored` states."""
-    names = Axis("state", shape[-2], state_names).names()
-    if names and stored > len(names):
-        names = with_end_name(names)
-    return names, Axis("action", shape[-1], action_names).names(), bool(costs)
-
-
-def with_end_name(names: Sequence[str]) -> tuple[str, ...]:
-    """`names`, and one more for an appended terminal state."""
-    name = "end"
-    while name in names:
-        name = f"({name})"
-    return (*names, name)

@@ -1,13 +1,20 @@
 """How sparse transitions are laid out: rows of equal length, and the tails of longer ones."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxpg._xla.promotion import with_promotion
-from jaxpg.models._checks import as_numbers, check_count, float_dtype, is_traced, namespace, refuse
+from jaxpg.models._checks import (
+    as_numbers,
+    check_count,
+    float_dtype,
+    is_traced,
+    namespace,
+    refuse_entries,
+)
 from jaxpg.models._model import DENSE_STATES
 
 # With more diagonals than this, reading them all is slower than gathering.
@@ -27,6 +34,11 @@ class StoredTails(NamedTuple):
     probabilities: Any
     rewards: Any
 
+    @classmethod
+    def of(cls, states: int, sizes: np.ndarray, successors: np.ndarray, *amounts: Any) -> Self:
+        numbers = (as_floats(x, max(states, int(sizes.max()))) for x in (sizes, successors))
+        return cls(*numbers, *map(jnp.asarray, amounts))
+
     def unfolded(self, edges: Any, states: int, own_rewards: bool) -> tuple[np.ndarray, ...]:
         """`edges`, with each entry that stands for a tail replaced by that tail."""
         sizes, is_tail = self.sizes.astype(np.int64), edges.successor >= states
@@ -36,7 +48,7 @@ class StoredTails(NamedTuple):
         starts, inside = np.cumsum(sizes) - sizes, np.repeat(is_tail, counts)
         source = np.repeat(starts[tail] - np.cumsum(counts) + counts, counts)
         source = (source + np.arange(len(state)))[inside]
-        masses = tail_sums(self.probabilities, np.repeat(np.arange(len(sizes)), sizes), len(sizes))
+        masses = _tail_sums(self.probabilities, np.repeat(np.arange(len(sizes)), sizes), len(sizes))
         probability[inside] /= masses[successor[inside] - states].astype(probability.dtype)
         probability[inside] *= self.probabilities[source]
         successor[inside] = self.successors[source]
@@ -56,7 +68,7 @@ def checked_successors(successors: Any, probabilities: Any, *, batched: bool) ->
             f"successors has shape {successors.shape} and probabilities {shape}; give both as "
             f"[{'B, ' * batched}S, A, K], by state, action and place in the row{hint}."
         )
-    check_whole("successors", successors)
+    _check_whole("successors", successors)
     states = shape[-3]
     outside = (successors < 0) | (successors >= states)
     if not is_traced(successors) and not outside.any():
@@ -64,13 +76,9 @@ def checked_successors(successors: Any, probabilities: Any, *, batched: bool) ->
     if is_traced(successors, probabilities):
         probabilities = probabilities + jnp.where(outside & (probabilities != 0), jnp.nan, 0)
     else:
-        refuse(
-            outside & (probabilities != 0),
-            ("member", "state", "action", "place")[-len(shape) :],
-            lambda i, at: (
-                f"successors{at} is {successors[i]}; use state numbers from 0 to {states - 1}."
-            ),
-        )
+        axes = ("member", "state", "action", "place")[-len(shape) :]
+        remedy = f"use state numbers from 0 to {states - 1}"
+        refuse_entries("successors", successors, outside & (probabilities != 0), axes, remedy)
     return namespace(successors).where(outside, own_states(states), successors), probabilities
 
 
@@ -103,13 +111,13 @@ def find_bands(successors: Any) -> tuple[int, ...] | None:
     return tuple((bands - states).tolist())
 
 
-def tail_sums(entries: Any, owners: np.ndarray, count: int) -> Any:
+def _tail_sums(entries: Any, owners: np.ndarray, count: int) -> Any:
     if is_traced(entries):
         return jax.ops.segment_sum(entries, owners, count, indices_are_sorted=True)
     return np.bincount(owners, entries, count)
 
 
-def check_whole(name: str, numbers: Any) -> None:
+def _check_whole(name: str, numbers: Any) -> None:
     if numbers.size and not jnp.issubdtype(numbers.dtype, jnp.integer):
         raise ValueError(f"{name} holds {numbers.dtype}; give state or action numbers as integers.")
 
@@ -144,23 +152,20 @@ def pack(
 
     successors = laid_out(successor, shape[0] + np.arange(len(sizes)))
     successors = np.where(source < 0, own_states(shape[0]), successors)
-    owners, chances = np.repeat(np.arange(len(sizes)), sizes), probability[tail_edges]
-    masses = tail_sums(chances, owners, len(sizes))
-    tail_rewards = 0 * chances
+    owners, shares = np.repeat(np.arange(len(sizes)), sizes), probability[tail_edges]
+    masses = _tail_sums(shares, owners, len(sizes))
+    tail_rewards = 0 * shares
     if reward.ndim == 1:
         where = namespace(probability, reward).where
-        tail_rewards = where(chances > 0, reward[tail_edges], 0)
-        means = tail_sums(chances * tail_rewards, owners, len(sizes)) / (masses + (masses == 0))
+        tail_rewards = where(shares > 0, reward[tail_edges], 0)
+        means = _tail_sums(shares * tail_rewards, owners, len(sizes)) / (masses + (masses == 0))
         reward = laid_out(reward, means)
         tail_rewards = where(tail_rewards == -np.inf, 0, tail_rewards)
     tails = None
     if len(sizes):
-        lengths, ends = (
-            as_floats(x, max(shape[0], int(sizes.max()))) for x in (sizes, successor[tail_edges])
-        )
         # A tail that cannot happen still needs shares that sum to 1.
-        chances = chances + (masses == 0)[owners]
-        tails = StoredTails(lengths, ends, jnp.asarray(chances), jnp.asarray(tail_rewards))
+        shares = shares + (masses == 0)[owners]
+        tails = StoredTails.of(shape[0], sizes, successor[tail_edges], shares, tail_rewards)
     return successors, tails, laid_out(probability, masses), reward, counts.reshape(shape) > 0
 
 
@@ -213,7 +218,7 @@ def checked_numbers(
             f"state, action and successor have shapes {shapes}; give one for each edge."
         )
     for name, vector in vectors.items():
-        check_whole(name, vector)
+        _check_whole(name, vector)
     least = {name: int(vector.max(initial=0)) + 1 for name, vector in vectors.items()}
     if shape is None:
         shape = (max(least["state"], least["successor"]), least["action"])
@@ -224,11 +229,8 @@ def checked_numbers(
             "number the states and actions from 0, without gaps."
         )
     for (name, vector), size in zip(vectors.items(), (states, actions, states), strict=True):
-        refuse(
-            (vector < 0) | (vector >= size),
-            ("edge",),
-            lambda i, at: f"{name}{at} is {vector[i]}; use numbers from 0 to {size - 1}.",  # noqa: B023
-        )
+        outside = (vector < 0) | (vector >= size)
+        refuse_entries(name, vector, outside, ["edge"], f"use numbers from 0 to {size - 1}")
     return [vector.astype(np.int64) for vector in vectors.values()], (states, actions)
 
 
@@ -243,11 +245,8 @@ def _checked_amounts(probability: Any, reward: Any, edges: int, shape: Any) -> t
     if is_traced(probability):
         probability = probability + jnp.where(probability < 0, jnp.nan, 0)
     else:
-        refuse(
-            ~((probability >= 0) & np.isfinite(probability)),
-            ("edge",),
-            lambda i, at: f"probability{at} is {probability[i]:.9g}; give numbers from 0 to 1.",
-        )
+        wrong = ~((probability >= 0) & np.isfinite(probability))
+        refuse_entries("probability", probability, wrong, ["edge"], "give numbers from 0 to 1")
         # A probability that underflows would cut the chain.
         probability = np.where(probability > 0, np.maximum(probability, np.finfo(dtype).tiny), 0)
     return probability.astype(dtype), reward.astype(dtype)

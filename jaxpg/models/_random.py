@@ -40,7 +40,7 @@ def random_mdp(
     (16, 4, 16)
     """
     branching = states if branching is None else branching
-    return _draw(key, *_checked(states, actions, branching, concentration, initial, dtype))
+    return _draw(key, False, *_checked(states, actions, branching, concentration, initial, dtype))
 
 
 def random_sparse_mdp(
@@ -58,7 +58,7 @@ def random_sparse_mdp(
     >>> random_sparse_mdp(jax.random.key(0), 10_000, 4, branching=5).successors.shape
     (10000, 4, 5)
     """
-    return _draw_sparse(key, *_checked(states, actions, branching, concentration, initial, dtype))
+    return _draw(key, True, *_checked(states, actions, branching, concentration, initial, dtype))
 
 
 def _checked(
@@ -77,28 +77,21 @@ def _checked(
     return None if flat else concentration, start, actions, branching
 
 
-@jit(static_argnames=("actions", "branching"))
-def _draw(key: Array, concentration: Any, initial: Array, actions: int, branching: int) -> MDP:
-    (states,), dtype = initial.shape, initial.dtype
-    shape = (states, actions, branching)
-    weight_key, support_key, reward_key = _three_keys(key)
-    rows = _dirichlet(weight_key, concentration, shape, dtype)
-    if branching < states:
-        places = (*jnp.indices(shape, sparse=True)[:2], _successors(support_key, *shape))
-        rows = jnp.zeros((states, actions, states), dtype).at[places].set(rows, unique_indices=True)
-    return MDP(rows, _uniform(reward_key, shape[:2], dtype), initial)
-
-
-@jit(static_argnames=("actions", "branching"))
-def _draw_sparse(
-    key: Array, concentration: Any, initial: Array, actions: int, branching: int
-) -> SparseMDP:
+@jit(static_argnames=("sparse", "actions", "branching"))
+def _draw(
+    key: Array, sparse: bool, concentration: Any, initial: Array, actions: int, branching: int
+) -> Any:
     (states,), dtype = initial.shape, initial.dtype
     shape = (states, actions, branching)
     weight_key, support_key, reward_key = _three_keys(key)
     rows = _dirichlet(weight_key, concentration, shape, dtype)
     rewards = _uniform(reward_key, shape[:2], dtype)
-    return SparseMDP(_successors(support_key, *shape), rows, rewards, initial)
+    if sparse:
+        return SparseMDP(_successors(support_key, *shape), rows, rewards, initial)
+    if branching < states:
+        places = (*jnp.indices(shape, sparse=True)[:2], _successors(support_key, *shape))
+        rows = jnp.zeros((states, actions, states), dtype).at[places].set(rows, unique_indices=True)
+    return MDP(rows, rewards, initial)
 
 
 def _three_keys(key: Array) -> Array:
@@ -106,9 +99,8 @@ def _three_keys(key: Array) -> Array:
     words = jax.random.key_data(key)
     if words.ndim > 1:
         raise ValueError(f"key is a batch of shape {words.shape[:-1]}; map over it with jax.vmap.")
-    return jax.random.split(
-        jax.random.wrap_key_data(jnp.resize(words, (2,)), impl="threefry2x32"), 3
-    )
+    key = jax.random.wrap_key_data(jnp.resize(words, (2,)), impl="threefry2x32")
+    return jax.random.split(key, 3)
 
 
 def _uniform(key: Array, shape: tuple[int, ...], dtype: Any) -> Array:

@@ -8,24 +8,24 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxpg.chains._sparse import SparseRows, Tails
-from jaxpg.models._alignment import aligned, axes_of
-from jaxpg.models._arguments import (
-    appended,
-    as_rewards,
-    check_unpaid,
-    stored_arrays,
-    terminal_flags,
+from jaxpg.models._alignment import Axis, aligned, axes_of, chain_states, is_pandas
+from jaxpg.models._arguments import as_rewards, check_unpaid, stored_fields, terminal_flags
+from jaxpg.models._checks import (
+    as_numbers,
+    checked_distributions,
+    float_dtype,
+    is_traced,
+    namespace,
 )
-from jaxpg.models._checks import as_numbers, is_traced, namespace
 from jaxpg.models._mdp import MDP
-from jaxpg.models._model import Edges, Model, TerminalRewards, checked_labels
+from jaxpg.models._model import Edges, Model, suits_dense_solvers
+from jaxpg.models._outcomes import Outcomes
 from jaxpg.models._packing import (
     StoredTails,
     as_floats,
     checked_numbers,
     checked_successors,
     find_bands,
-    own_states,
     pack,
     scipy_edges,
 )
@@ -47,7 +47,7 @@ class SparseMDP(Model):
     """
 
     _leaves = ("_successors", "_tails", "_probabilities", *Model._leaves)
-    _static = ("_bands", *Model._static)
+    _static = (*Model._static, "_bands")
 
     _successors: Float[Array, "S A K"]
     _tails: StoredTails | None
@@ -65,7 +65,8 @@ class SparseMDP(Model):
         **options: Any,
     ) -> None:
         successors, probabilities = checked_successors(successors, probabilities, batched=False)
-        self._build(successors, None, probabilities, rewards, initial, mask, terminal, **options)
+        arrays = (probabilities, rewards, initial, mask, terminal)
+        vars(self).update(vars(self._make(successors, None, *arrays, **options)))
 
     @classmethod
     def batch(
@@ -73,9 +74,7 @@ class SparseMDP(Model):
     ) -> Self:
         """Models stacked along a leading axis, as by `MDP.batch`."""
         successors, probabilities = checked_successors(successors, probabilities, batched=True)
-        return object.__new__(cls)._build(
-            successors, None, probabilities, rewards, *rest, **options
-        )
+        return cls._make(successors, None, probabilities, rewards, *rest, **options)
 
     @classmethod
     def from_edges(
@@ -114,7 +113,7 @@ class SparseMDP(Model):
         if unchosen and reward.ndim == 1 and not is_traced(reward, terminal):
             ends = terminal_flags(terminal, (), shape[0], axes[0].given)
             check_unpaid(reward, ends[state], ("edge",))
-        return object.__new__(cls)._build(*arrays, **options | {"mask": mask})
+        return cls._make(*arrays, **options | {"mask": mask})
 
     @classmethod
     def from_scipy(
@@ -143,45 +142,13 @@ class SparseMDP(Model):
         return cls.from_edges(state, action, successor, probability, table, shape=shape, **options)
 
     @classmethod
-    def _from_chain(cls, chain: SparseRows, initial: Any) -> Self:
-        """The model with one action and no rewards."""
-        stored = None
-        if (tails := chain.tails) is not None:
-            sizes, columns = (as_floats(x, chain.width) for x in (tails.sizes, tails.columns))
-            stored = StoredTails(sizes, columns, tails.shares, 0 * tails.shares)
-        rows = (chain.columns[:, None], stored, chain.weights[:, None])
-        return object.__new__(cls)._build(
-            *rows, np.zeros(chain.states, chain.weights.dtype), initial
-        )
-
-    def _build(
-        self,
-        successors: Any,
-        tails: StoredTails | None,
-        probabilities: Any,
-        rewards: Any,
-        initial: Any = None,
-        mask: Any = None,
-        terminal: Any = None,
-        *,
-        terminal_rewards: TerminalRewards = None,
-        **labels: Any,
-    ) -> Self:
-        given = (rewards, initial, mask, terminal, terminal_rewards, labels)
-        arrays, shape = stored_arrays(probabilities, *given, sparse=True), successors.shape[:-1]
-        lead, states = shape[:-2], arrays[1].shape[-2]
-        if terminal is not None:
-            ends = terminal_flags(terminal, lead, shape[-2], labels.get("state_names"))
-            goals = own_states(states)
-            if states > shape[-2]:
-                # Tails are numbered after the states, so they move up by one.
-                successors = appended(successors + (successors >= shape[-2]), len(lead))
-                ends, goals = appended(ends, len(lead), value=True), goals[-1]
-            successors = namespace(successors, ends).where(ends[..., None, None], goals, successors)
+    def _make(cls, successors: Any, tails: StoredTails | None, *rest: Any, **options: Any) -> Self:
+        """From checked successors and tails, and then the constructor's other arguments."""
+        self = object.__new__(cls)
+        successors, *fields = stored_fields(successors, *rest, **options)
+        columns = successors.shape[-3] + (0 if tails is None else tails.sizes.shape[-1])
         bands = None if tails else find_bands(successors)
-        static = (bands, *checked_labels(shape, states, **labels))
-        columns = states + (0 if tails is None else tails.sizes.shape[-1])
-        self._fill(as_floats(successors, columns), tails, *arrays, *static)
+        self._fill(as_floats(successors, columns), tails, *fields, bands)
         return self
 
     @property
@@ -203,7 +170,7 @@ class SparseMDP(Model):
             self._check_padded("rewards by transition")
         successors = namespace(self._successors).asarray(self._successors).astype(np.int32)
         same = (successors, self._tails, as_numbers("probabilities", self._probabilities))
-        changed = object.__new__(type(self))._build(*same, **arguments)
+        changed = self._make(*same, **arguments)
         if "terminal" not in changes and changed.num_states == self.num_states:
             vars(changed)["_bands"] = self._bands  # tracing would hide them
         return changed
@@ -243,17 +210,30 @@ class SparseMDP(Model):
         )
         return rows.astype(self._probabilities.dtype)
 
+    def _outcomes(self) -> Outcomes:
+        rows, rewards = self._rows(), jnp.atleast_3d(self._given_rewards())
+        if self._tails is None:
+            return Outcomes(rows.columns, rows.weights, rewards)
+        pairs, by_pair = rows.tail_rows(), self.transition_rewards is None
+        tail_rewards = self.rewards.ravel()[pairs] if by_pair else self._tails.rewards
+        return Outcomes(rows.columns, rows.weights, rewards, rows.tails, pairs, tail_rewards)
+
+    def _is_solved_densely(self) -> bool:
+        return suits_dense_solvers(self.num_states, self.num_actions)
+
+    def _solver_rows(self) -> Any:
+        return self._rows().to_dense() if self._is_solved_densely() else self._rows()
+
     def _edges(self) -> Edges:
         probabilities, rewards = np.asarray(self._probabilities), np.asarray(self._given_rewards())
         where = np.nonzero(probabilities)
         successors = np.asarray(self._successors)[where].astype(np.int64)
-        edges = Edges(
-            where[0], where[1], successors, probabilities[where], rewards[where[: rewards.ndim]]
-        )
+        rewards = rewards[where[: rewards.ndim]]
+        edges = Edges(where[0], where[1], successors, probabilities[where], rewards)
         if self._tails is None:
             return edges
         tails = jax.tree.map(np.asarray, self._tails)
-        return Edges(*tails.unfolded(edges, self.num_states, rewards.ndim == 3))
+        return Edges(*tails.unfolded(edges, self.num_states, self.transition_rewards is not None))
 
     def _check_padded(self, what: str) -> None:
         if self._tails is not None:
@@ -261,3 +241,32 @@ class SparseMDP(Model):
                 f"this model has rows too long to pad, so it has no {what} of shape [S, A, K]; "
                 "use edges() and SparseMDP.from_edges."
             )
+
+
+def chain_model(chain: Any, initial: Any) -> Model:
+    """A Markov chain `[S, S]`, dense or sparse, as the model with one action and no rewards."""
+    if isinstance(chain, SparseRows):
+        stored, rewards = None, np.zeros(chain.states, chain.weights.dtype)
+        if (tails := chain.tails) is not None:
+            sizes, columns = (as_floats(x, chain.width) for x in (tails.sizes, tails.columns))
+            stored = StoredTails(sizes, columns, tails.shares, 0 * tails.shares)
+        rows = (chain.columns[:, None], stored, chain.weights[:, None])
+        return SparseMDP._make(*rows, rewards, initial)
+    if hasattr(chain, "tocoo"):
+        rewards = np.zeros(chain.shape[0], float_dtype(chain))
+        return SparseMDP.from_scipy([chain], rewards, initial=initial)
+    if is_pandas(chain):
+        # The model goes without names, since they would be part of what is compiled.
+        names = chain_states("chain", chain)
+        states = Axis("state", len(names or chain), names)
+        chain = aligned("chain", chain, states, states, partial=True)
+        initial = aligned("initial", initial, states, partial=True)
+    chain = as_numbers("chain", chain)
+    if chain.ndim != 2 or not 0 < chain.shape[0] == chain.shape[1]:
+        raise ValueError(
+            f"chain has shape {chain.shape}; give one square matrix, and use jax.vmap for a batch."
+        )
+    dtype = float_dtype(chain)
+    if not is_traced(chain):
+        chain = checked_distributions("chain", chain, ("state", "next state"), dtype)
+    return MDP(chain[:, None, :], np.zeros(len(chain), dtype), initial)

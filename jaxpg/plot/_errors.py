@@ -1,9 +1,7 @@
 """Errors: of the theorem against autodiff, by step of optimisation, and by number of samples."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,26 +10,20 @@ from jaxpg.control._optimize import Run
 from jaxpg.models._checks import is_float
 from jaxpg.plot._figures import (
     LITERAL,
+    Figure,
     concrete,
     drawable,
-    flattened,
     floats,
-    label_of,
     labelled,
     legend,
-    name_of,
     panels,
     readable,
     with_faults,
 )
+from jaxpg.sampling._audit import stacked
 from jaxpg.theorem._verify import Verification, check_like
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
 MOST_POINTS = 4000
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 SIZE = (5.6, 3.8)
 MOST_STEPS = 2000
@@ -59,9 +51,8 @@ def agreement(
             f"verification is a {type(verification).__name__} that is not a report; "
             "give what verify returns, or a list of those."
         )
-    exact, candidate, misses, suspect = map(
-        np.concatenate, zip(*map(_entries, reports), strict=True)
-    )
+    by_field = zip(*map(_entries, reports), strict=True)
+    exact, candidate, misses, suspect = map(np.concatenate, by_field)
     errors, tolerances, passed, conclusive = (
         np.concatenate([floats(field, getattr(report, field)).ravel() for report in reports])
         for field in ("error", "tolerance", "passed", "conclusive")
@@ -83,8 +74,8 @@ def _entries(report: Verification) -> tuple[np.ndarray, ...]:
     """Both gradients, their relative differences, and whether the report failed, by entry."""
     check_like(report.candidate, report.autodiff)
     failed = concrete("verification.passed", report.passed) == 0
-    exact = flattened("verification.autodiff", report.autodiff, failed.shape)
-    candidate = flattened("verification.candidate", report.candidate, failed.shape)
+    exact = _flattened("verification.autodiff", report.autodiff, failed.shape)
+    candidate = _flattened("verification.candidate", report.candidate, failed.shape)
     with np.errstate(all="ignore"):
         gaps = abs(exact - candidate)
         # The report's own scale, which allows for a gradient that is zero but for rounding.
@@ -154,16 +145,16 @@ def convergence(
         steps: the step of each objective. By default a run's own, or 0, 1, 2 and so on.
         log_steps: make that axis logarithmic too, so that a rate of 1/t is a straight line.
     """
-    curves = {}
-    for key, run in labelled("objectives", objectives).items():
+    curves, keys = [], objectives if isinstance(objectives, Mapping) else [None]
+    for key, (name, label, run) in zip(keys, labelled("objectives", objectives), strict=True):
         if isinstance(optimum, Mapping) and key not in optimum:
             raise ValueError(f"optimum has no entry {key!r}; give it the labels of objectives.")
         best = optimum[key] if isinstance(optimum, Mapping) else optimum
-        curves[key] = _gaps(name_of("objectives", key), run, best, steps)
+        curves.append((label, _gaps(name, run, best, steps)))
     figure, (panel,) = panels(axes, 1, SIZE)
     entries, floors = [], []
-    for key, (times, gaps, rounding, excess) in curves.items():
-        text = with_faults(label_of(key), np.isfinite(gaps).all(1))
+    for label, (times, gaps, rounding, excess) in curves:
+        text = with_faults(label, np.isfinite(gaps).all(1))
         if excess:
             text = f"{text} exceeds the optimum by {excess:.2g}".strip()
         if (gaps <= rounding).any():
@@ -190,23 +181,24 @@ def estimator_error(gradients: Any, exact: Any, *, axes: Any = None) -> Figure:
             of such sets by label. `jax.vmap` of an estimator over keys gives one.
         exact: the true gradient. Errors are relative to its length, unless that is zero.
     """
-    target = flattened("exact", exact, ())[0]
+    target = _flattened("exact", exact, ())[0]
     if not np.isfinite(target).all():
         raise ValueError("exact is not finite; use a criterion under which there is a gradient.")
     length = np.linalg.norm(target)
-    sets = {None: gradients} if _alike(gradients, exact) else labelled("gradients", gradients)
-    rows = {key: _samples(name_of("gradients", key), tree, exact) for key, tree in sets.items()}
+    is_one_set = len({jax.tree.structure(gradients), jax.tree.structure(exact)}) == 1
+    sets = [("gradients", "", gradients)] if is_one_set else labelled("gradients", gradients)
+    rows = [(label, _samples(name, x, exact)) for name, label, x in sets]
     figure, (panel,) = panels(axes, 1, SIZE)
     entries, starts = [], []
-    for key, samples in rows.items():
+    for label, samples in rows:
         sizes = np.unique(np.geomspace(1, len(samples), 30).round().astype(int))
         misses = (samples - target) / (length or 1)
         spread = np.concatenate([_spread(_group_errors(misses, size)) for size in sizes], axis=1)
-        text = with_faults(label_of(key), np.isfinite(samples).all(1))
+        text = with_faults(label, np.isfinite(samples).all(1))
         entries.append((_band(panel, sizes, *spread), text))
         starts.append(spread[1, 0])
     height = min((start for start in starts if np.isfinite(start)), default=1) / 2
-    ends = np.array([1, max(map(len, rows.values()))])
+    ends = np.array([1, max(len(samples) for _, samples in rows)])
     (guide,) = panel.plot(ends, height / np.sqrt(ends), color="0.5", linestyle="--", linewidth=1)
     panel.set(xlabel="samples", ylabel="relative error" if length else "error", xscale="log")
     _finish(panel, [*entries, (guide, "slope of 1/√n")])
@@ -248,22 +240,8 @@ def _thinned(count: int) -> np.ndarray:
     return np.unique(np.round(places).astype(int)) - 1
 
 
-def _alike(tree: Any, other: Any) -> bool:
-    return len({jax.tree.structure(tree), jax.tree.structure(other)}) == 1
-
-
 def _samples(name: str, tree: Any, exact: Any) -> np.ndarray:
-    if isinstance(tree, list) and tree and all(_alike(sample, exact) for sample in tree):
-        tree = jax.tree.map(lambda *entries: concrete(name, entries), *tree)
-    found, wanted = (jax.tree.map(np.shape, given) for given in (tree, exact))
-    shapes = [np.shape(leaf) for leaf in jax.tree.leaves(tree)]
-    lead = shapes[0][:1] if shapes else ()
-    if not lead or found != jax.tree.map(lambda leaf: (*lead, *np.shape(leaf)), exact):
-        raise ValueError(
-            f"{name} has shapes {found!s:.200}; give arrays of the shapes of exact, {wanted}, "
-            "with a leading axis of samples."
-        )
-    return flattened(name, tree, lead)
+    return np.hstack([floats(name, leaf) for leaf in stacked(name, tree, exact)])
 
 
 def _group_errors(misses: np.ndarray, size: int) -> np.ndarray:
@@ -299,3 +277,14 @@ def _finish(panel: Any, entries: list[tuple[Any, str]]) -> None:
     panel.set_yscale("log")
     panel.grid(alpha=0.25)
     legend(panel, entries, loc="best")
+
+
+def _flattened(name: str, tree: Any, lead: tuple[int, ...]) -> np.ndarray:
+    """The entries of a pytree whose leaves all start with the axes `lead`, one row for each."""
+    leaves = [floats(name, leaf) for leaf in jax.tree.leaves(tree)]
+    if not any(leaf.size for leaf in leaves):
+        raise ValueError(f"{name} is empty; give at least one entry.")
+    for leaf in leaves:
+        if leaf.shape[: len(lead)] != lead:
+            raise ValueError(f"{name} has shape {leaf.shape}; give it the leading axes {lead}.")
+    return np.concatenate([leaf.reshape(np.prod(lead, dtype=int), -1) for leaf in leaves], axis=1)

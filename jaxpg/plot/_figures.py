@@ -1,12 +1,9 @@
 """What the plots share: making, labelling and saving figures, and checking users' arrays."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-import jax
 import numpy as np
 
 from jaxpg._display import shortened, spelt_out
@@ -16,6 +13,8 @@ from jaxpg.models._checks import as_numbers, checked_distributions, is_traced, r
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+else:  # matplotlib is optional
+    Figure = "matplotlib.figure.Figure"
 
 SUFFIXES = (".png", ".svg", ".pdf")
 # Without these, matplotlib reads a name like "$5 or $10" as a formula.
@@ -89,32 +88,13 @@ def drawable(numbers: np.ndarray) -> np.ndarray:
     return np.where(np.isfinite(numbers), numbers, np.nan)
 
 
-def labelled(name: str, given: Any) -> dict[Any, Any]:
-    """A dict as it is, and anything else under the key None."""
+def labelled(name: str, given: Any) -> list[tuple[str, str, Any]]:
+    """The name for errors, the label and the value of each entry of a dict, or of one value."""
     if not isinstance(given, Mapping):
-        return {None: given}
+        return [(name, "", given)]
     if not given:
         raise ValueError(f"{name} is an empty dict; give at least one entry.")
-    return dict(given)
-
-
-def label_of(key: Any) -> str:
-    return "" if key is None else readable(key)
-
-
-def name_of(name: str, key: Any) -> str:
-    return name if key is None else f"{name}[{key!r}]"
-
-
-def flattened(name: str, tree: Any, lead: tuple[int, ...]) -> np.ndarray:
-    """The entries of a pytree whose leaves all start with the axes `lead`, one row for each."""
-    leaves = [floats(name, leaf) for leaf in jax.tree.leaves(tree)]
-    if not any(leaf.size for leaf in leaves):
-        raise ValueError(f"{name} is empty; give at least one entry.")
-    for leaf in leaves:
-        if leaf.shape[: len(lead)] != lead:
-            raise ValueError(f"{name} has shape {leaf.shape}; give it the leading axes {lead}.")
-    return np.concatenate([leaf.reshape(np.prod(lead, dtype=int), -1) for leaf in leaves], axis=1)
+    return [(f"{name}[{key!r}]", readable(key), entry) for key, entry in given.items()]
 
 
 def by_state(name: str, value: Any, count: int, mdp: Any) -> np.ndarray:
@@ -130,14 +110,9 @@ def by_state(name: str, value: Any, count: int, mdp: Any) -> np.ndarray:
 def probabilities(name: str, table: np.ndarray, live: Any = True) -> np.ndarray:
     """Checked rows of a policy. Those of a failed result stay NaN, and unused ones become 0."""
     known = np.isfinite(table).all(-1)
-    rows = checked_distributions(
-        name,
-        table,
-        ("run", "step", "state", "action")[-table.ndim :],
-        np.float64,
-        used=known & live,
-        remedy="give probabilities, such as policy(params), and not parameters",
-    )
+    axes = ("run", "step", "state", "action")[-table.ndim :]
+    remedy = "give probabilities, such as policy(params), and not parameters"
+    rows = checked_distributions(name, table, axes, np.float64, used=known & live, remedy=remedy)
     return np.where(known[..., None], rows, np.nan) * np.expand_dims(live, -1)
 
 

@@ -1,17 +1,17 @@
 """Values, a policy and occupancy on a grid world."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from itertools import product
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from jaxpg.models._checks import check_count
+from jaxpg.models._model import Model
 from jaxpg.models._tables import check_single
 from jaxpg.plot._figures import (
     LITERAL,
+    Figure,
     by_state,
     decisions,
     drawable,
@@ -20,11 +20,6 @@ from jaxpg.plot._figures import (
     with_faults,
     worth,
 )
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-    from jaxpg.models._model import Model
 
 LETTERS = {"U": (-1, 0), "R": (0, 1), "D": (1, 0), "L": (0, -1), ".": (0, 0)}
 ARROWS = dict(zip(product((-1, 0, 1), repeat=2), "↖↑↗←•→↙↓↘", strict=True))
@@ -59,7 +54,12 @@ def grid(
         raise ValueError(f"shape is {shape!r:.60}; give (rows, columns).")
     rows, columns = (check_count("shape", side) for side in shape)
     cells = rows * columns
-    count = cells if mdp is None else _checked_states(mdp, rows, columns)
+    if mdp is not None and not fills((rows, columns), mdp):
+        raise ValueError(
+            f"a grid of {rows} × {columns} has {cells} cells, but the model has "
+            f"{mdp.num_states} states; give the rows and columns that its states fill."
+        )
+    count = cells if mdp is None else mdp.num_states
     drawings: list[tuple[Any, ...]] = []
     if values is not None:
         title, sign = worth(mdp, label)
@@ -88,18 +88,9 @@ def grid(
 
 def fills(shape: tuple[int, int], mdp: Model) -> bool:
     """One terminal state may follow the cells, as where Gymnasium's episodes end."""
+    check_single(mdp)
     extra = mdp.num_states - shape[0] * shape[1]
     return 0 not in shape and (extra == 0 or (extra == 1 and np.asarray(mdp.terminal)[-1]))
-
-
-def _checked_states(mdp: Model, rows: int, columns: int) -> int:
-    check_single(mdp)
-    if not fills((rows, columns), mdp):
-        raise ValueError(
-            f"a grid of {rows} × {columns} has {rows * columns} cells, but the model has "
-            f"{mdp.num_states} states; give the rows and columns that its states fill."
-        )
-    return mdp.num_states
 
 
 def _moves(moves: str | None, mdp: Model | None, rows: int, columns: int) -> np.ndarray:
@@ -164,12 +155,8 @@ def _arrows(panel: Any, table: np.ndarray, moves: np.ndarray, names: Sequence[An
     top, left = min(stride, rows) // 2, min(stride, columns) // 2
     sampled = table[top::stride, left::stride]
     longest, side = max((columns, "width"), (rows, "height"))
-    style = {
-        "units": side,
-        "scale_units": side,
-        "scale": longest,
-        "width": 0.045 * stride / longest,
-    }
+    width = 0.045 * stride / longest
+    style = {"units": side, "scale_units": side, "scale": longest, "width": width}
     for move in np.unique(moves, axis=0):
         chance = sampled[..., (moves == move).all(1)].sum(-1)
         drawn = chance >= 0.01

@@ -1,8 +1,6 @@
 """The values that the policies of a two-state model can have."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
@@ -11,25 +9,20 @@ from jaxpg.control._optimize import Run
 from jaxpg.criteria import Discounted
 from jaxpg.evaluation._evaluate import evaluate
 from jaxpg.models._alignment import aligned_policy
+from jaxpg.models._model import Model
 from jaxpg.models._tables import check_single
 from jaxpg.plot._figures import (
     LITERAL,
+    Figure,
     concrete,
-    label_of,
     labelled,
     legend,
-    name_of,
     panels,
     probabilities,
     readable,
     with_faults,
     worth,
 )
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-    from jaxpg.models._model import Model
 
 MOST_ACTIONS = 100
 RESOLUTION = 400
@@ -50,12 +43,19 @@ def polytope(mdp: Model, criterion: Discounted, paths: Any = None, *, axes: Any 
         paths: policies `[steps, 2, A]` or `[seeds, steps, 2, A]`, a `Run` that recorded them, as
             `optimize(..., record=policy)` does, or a dict of those by label.
     """
-    _check_problem(mdp, criterion)
-    given = {} if paths is None else labelled("paths", paths)
-    tables = {key: _policies(name_of("paths", key), path, mdp) for key, path in given.items()}
+    check_single(mdp)
+    if mdp.num_states != 2 or mdp.num_actions > MOST_ACTIONS:
+        raise ValueError(
+            f"mdp has {mdp.num_states} states and {mdp.num_actions} actions; a polytope needs 2 "
+            f"states and at most {MOST_ACTIONS} actions. Use plot.states for other models."
+        )
+    if not isinstance(criterion, Discounted) or criterion.entropy is not None:
+        raise ValueError(f"criterion is {criterion!r}; give Discounted(gamma), without entropy.")
+    given = [] if paths is None else labelled("paths", paths)
+    tables = [_policies(name, path, mdp) for name, _, path in given]
     first, second = (np.eye(mdp.num_actions)[allowed] for allowed in np.asarray(mdp.mask))
     pure = np.stack(np.broadcast_arrays(first[:, None], second), axis=2)
-    corners, *walks = _evaluated(mdp, criterion, [pure, *tables.values()])
+    corners, *walks = _evaluated(mdp, criterion, [pure, *tables])
     title, sign = worth(mdp)
     figure, (panel,) = panels(axes, 1, (4.8, 4.2))
     x, y, slack = _region(mdp, float(criterion.gamma), corners.reshape(-1, 2))
@@ -65,28 +65,17 @@ def polytope(mdp: Model, criterion: Discounted, paths: Any = None, *, axes: Any 
     for edge in (*corners, *corners.swapaxes(0, 1)):
         panel.plot(*sign * edge.T, "o-", color="0.6", linewidth=0.7, markersize=3)
     entries = []
-    for index, (key, runs) in enumerate(zip(tables, walks, strict=True)):
+    for index, ((_, label, _), runs) in enumerate(zip(given, walks, strict=True)):
         style = {"color": f"C{index}", "linewidth": 1.2, "markersize": 3.5}
         lines = panel.plot(*sign * runs.T, marker="." if runs.shape[1] <= 200 else "", **style)
         panel.plot(*sign * runs[:, 0].T, "o", color=f"C{index}", markerfacecolor="white", zorder=3)
         panel.plot(*sign * runs[:, -1].T, "s", color=f"C{index}", markersize=5, zorder=3)
-        entries.append((lines[0], with_faults(label_of(key), np.isfinite(runs).all((1, 2)))))
+        entries.append((lines[0], with_faults(label, np.isfinite(runs).all((1, 2)))))
     (star,) = panel.plot(*sign * corners.max((0, 1)), "k*", markersize=11, zorder=4)
     legend(panel, [*entries, (star, "optimum")], loc="best")
     for axis, name in zip((panel.xaxis, panel.yaxis), mdp.state_names or (0, 1), strict=True):
         axis.set_label_text(f"{title} of state {readable(name)}", **LITERAL)
     return figure
-
-
-def _check_problem(mdp: Model, criterion: Any) -> None:
-    check_single(mdp)
-    if mdp.num_states != 2 or mdp.num_actions > MOST_ACTIONS:
-        raise ValueError(
-            f"mdp has {mdp.num_states} states and {mdp.num_actions} actions; a polytope needs 2 "
-            f"states and at most {MOST_ACTIONS} actions. Use plot.states for other models."
-        )
-    if not isinstance(criterion, Discounted) or criterion.entropy is not None:
-        raise ValueError(f"criterion is {criterion!r}; give Discounted(gamma), without entropy.")
 
 
 def _policies(name: str, path: Any, mdp: Model) -> np.ndarray:

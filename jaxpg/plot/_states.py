@@ -1,34 +1,27 @@
 """Values, a policy and occupancy, state by state."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from jaxpg.models._model import Model
 from jaxpg.models._tables import check_single
 from jaxpg.plot._figures import (
     LITERAL,
+    Figure,
     by_state,
     concrete,
     decisions,
     drawable,
-    label_of,
     labelled,
     legend,
-    name_of,
     panels,
     readable,
     with_faults,
     worth,
 )
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-    from jaxpg.models._model import Model
 
 MOST_BARS = 40
 MOST_TICKS = 12
@@ -71,9 +64,8 @@ def states(
         table = decisions(policy, count, None if mdp is None else mdp.num_actions, mdp)
         drawings.append(partial(choices, table, None if mdp is None else mdp.action_names))
     if occupancy is not None:
-        drawings.append(
-            partial(series, _series("occupancy", occupancy, count, mdp, 1), "occupancy")
-        )
+        visits = _series("occupancy", occupancy, count, mdp, 1)
+        drawings.append(partial(series, visits, "occupancy"))
     margin = 0.09 * max(len(readable(name)) for name in names) if few and names is not None else 0
     size = (3 + margin / len(drawings), 1.6 + 0.25 * count) if few else (7, 2.4)
     figure, made = panels(axes, len(drawings), size, stacked=not few)
@@ -99,17 +91,14 @@ def _count(mdp: Model | None, **given: Any) -> int:
         check_single(mdp)
         return mdp.num_states
     name, value = present[0]
-    first = concrete(name, next(iter(labelled(name, value).values())))
+    first = concrete(name, labelled(name, value)[0][2])
     if not first.ndim or not first.size:
         raise ValueError(f"{name} has shape {first.shape}; give an entry for each state.")
     return len(first) if name == "policy" else first.shape[-1]
 
 
 def _series(name: str, given: Any, count: int, mdp: Any, sign: int) -> list[tuple[str, np.ndarray]]:
-    return [
-        (label_of(key), sign * by_state(name_of(name, key), numbers, count, mdp))
-        for key, numbers in labelled(name, given).items()
-    ]
+    return [(label, sign * by_state(own, x, count, mdp)) for own, label, x in labelled(name, given)]
 
 
 def _name_ticks(axis: Any, names: Sequence[str] | None, count: int, most: int) -> None:

@@ -5,8 +5,7 @@ does: the variance of REINFORCE with the exact baseline is known, and a simulati
 of it ordinary episodes carry.
 """
 
-from collections.abc import Callable
-from functools import partial
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -18,16 +17,16 @@ from jaxtyping import Array
 
 from jaxpg._display import readable
 from jaxpg._xla.promotion import jit
-from jaxpg._xla.tracing import bounded_jit, traced
+from jaxpg._xla.tracing import bounded_jit
 from jaxpg.bellman._criterion import Criterion
-from jaxpg.models._checks import as_numbers, check_count, float_dtype, is_traced, refuse
+from jaxpg.control._optimize import traced_gradient
+from jaxpg.models._checks import as_numbers, check_count, float_dtype, is_traced, refuse_entries
 from jaxpg.models._model import Model
 from jaxpg.sampling._estimators import Estimator, reinforce
 from jaxpg.sampling._moments import reinforce_variance
 from jaxpg.sampling._statistics import Moments, block_width, compare, gather, unit_vector
 from jaxpg.theorem._gradients import Params, Policy, policy_gradient
-from jaxpg.theorem._parameters import as_arrays, check_function
-from jaxpg.theorem._verify import check_like
+from jaxpg.theorem._parameters import as_arrays
 
 ALPHA = 1e-3
 TOLERANCE = 0.2
@@ -113,84 +112,63 @@ def draw_moments(
     key: Array, estimator: Estimator, problem: Any, exact: Params, samples: int, up_to_scale: bool
 ) -> Moments:
     mdp, policy, params, criterion = problem
-    check_function("estimator", estimator)
+    sample = traced_gradient("estimator", estimator, key, *problem)
     samples, ignored = check_count("samples", samples), flat(exact) * int(up_to_scale)
-    sample = traced(partial(_sample, estimator, policy), key, mdp, params, criterion)
     width = block_width(samples, ignored.size + jnp.size(policy(params)))
-    return _draw_moments(key, mdp, params, criterion, ignored, sample, samples, width)
-
-
-def _sample(
-    estimator: Estimator,
-    policy: Policy,
-    key: Array,
-    mdp: Model,
-    params: Params,
-    criterion: Criterion,
-) -> Array:
-    gradient = estimator(key, mdp, policy, params, criterion)
-    check_like(gradient, params)
-    return flat(gradient)
+    return _draw_moments(key, sample, (mdp, params, criterion), ignored, samples, width)
 
 
 @bounded_jit(static_argnames=("samples", "width"))
 def _draw_moments(
-    key: Array,
-    mdp: Model,
-    params: Params,
-    criterion: Criterion,
-    ignored: Array,
-    sample: Any,
-    samples: int,
-    width: int,
+    key: Array, sample: Any, arguments: tuple, ignored: Array, samples: int, width: int
 ) -> Moments:
     def draw(index: Array) -> Array:
-        return sample(jax.random.fold_in(key, index), mdp, params, criterion).astype(ignored.dtype)
+        return flat(sample(jax.random.fold_in(key, index), *arguments)).astype(ignored.dtype)
 
     return gather(jax.vmap(draw), samples, width, ignored)
 
 
-def given_moments(gradients: Any, exact: Params, up_to_scale: bool) -> Moments:
-    wanted = jax.tree.leaves(exact)
+def stacked(name: str, gradients: Any, exact: Params) -> list[Any]:
+    """Each leaf's samples `[n, size]`, from a list of samples or arrays with a leading axis."""
+    import chex  # which would slow the import of the package
+
     structure: Any = jax.tree.structure(exact)
-    if isinstance(gradients, list) and gradients and structure != jax.tree.structure(gradients):
-        columns = list(zip(*map(structure.flatten_up_to, gradients), strict=True))
-    else:
-        columns = structure.flatten_up_to(gradients)
-    arrays = [as_numbers("gradients", column) for column in columns]
-    samples = len(arrays[0]) if arrays[0].ndim else 0
-    for array, leaf in zip(arrays, wanted, strict=True):
-        if not samples or array.shape not in ((samples, *leaf.shape), (samples, leaf.size)):
-            raise ValueError(
-                f"gradients has shape {array.shape}; stack samples of shape {leaf.shape} "
-                "along a leading axis."
-            )
+    shapes = [np.shape(leaf) for leaf in jax.tree.leaves(exact)]
+    remedy = f"give arrays of the shapes of exact, {shapes}, with a leading axis of samples"
+    is_list = isinstance(gradients, list) and structure != jax.tree.structure(gradients)
+    try:
+        if is_list and gradients:
+            columns = list(zip(*map(structure.flatten_up_to, gradients), strict=True))
+        else:
+            columns = structure.flatten_up_to(gradients)
+    except ValueError:
+        raise ValueError(f"{name} is not a pytree like exact; {remedy}.") from None
+    arrays = [as_numbers(name, column) for column in columns]
+    try:
+        chex.assert_equal_shape_prefix(arrays, 1)
+        for array, shape in zip(arrays, shapes, strict=True):
+            chex.assert_shape(array, (None, *([math.prod(shape)] if array.ndim == 2 else shape)))
+    except AssertionError:
+        raise ValueError(f"{name} has shapes {[x.shape for x in arrays]}; {remedy}.") from None
+    if not len(arrays[0]):
+        raise ValueError(f"{name} is empty; give at least one sample.")
+    return [array.reshape(len(array), -1) for array in arrays]
+
+
+def given_moments(gradients: Any, exact: Params, up_to_scale: bool) -> Moments:
+    arrays, remedy = stacked("gradients", gradients, exact), "correct the code that made it"
+    for array in arrays:
         if not is_traced(array):
-            refuse(
-                ~np.isfinite(array.reshape(samples, -1)),
-                ("sample", "entry"),
-                lambda _, at: f"gradients{at} is not finite; correct the code that made it.",
-            )
+            refuse_entries("gradients", array, ~np.isfinite(array), ("sample", "entry"), remedy)
     return _given_moments(arrays, flat(exact) * int(up_to_scale))
 
 
 @jit
 def _given_moments(arrays: list[Array], ignored: Array) -> Moments:
     def draw(indices: Array) -> Array:
-        rows = [array[indices].reshape(len(indices), -1) for array in arrays]
-        return jnp.hstack(rows).astype(ignored.dtype)
+        return jnp.hstack([array[indices] for array in arrays]).astype(ignored.dtype)
 
     return gather(draw, len(arrays[0]), block_width(len(arrays[0]), ignored.size), ignored)
-
-
-def allowing_for_rare_returns(
-    moments: Moments, problem: Any, exact: Params, samples: int, up_to_scale: bool, alpha: float
-) -> Moments:
-    def rejects(unseen: Any) -> Array:
-        verdict = compare(moments._replace(unseen=unseen), flat(exact), up_to_scale, alpha)
-        return verdict.p_value < alpha
-
-    return moments._replace(unseen=unseen_variance(problem, samples, rejects))
 
 
 def judge(
@@ -227,27 +205,26 @@ def _judge(
     )
 
 
-def unseen_variance(problem: Any, samples: int, rejects: Callable[[Any], Array]) -> Any:
-    """The variance that rare returns carry, or 0 wherever it cannot change the verdict.
+def allowing_for_rare_returns(
+    moments: Moments, problem: Any, exact: Params, samples: int, up_to_scale: bool, alpha: float
+) -> Moments:
+    """`moments`, with the variance that rare returns carry if that could change the verdict."""
 
-    Args:
-        rejects: whether the samples fail, given this much variance that they do not show.
-    """
-    if _is_false(doubtful := rejects(0.0)):
-        return 0.0
+    def rejects(unseen: Any) -> Array:
+        verdict = compare(moments._replace(unseen=unseen), flat(exact), up_to_scale, alpha)
+        return verdict.p_value < alpha
+
+    if not (is_traced(doubtful := rejects(0.0)) or doubtful):
+        return moments
     mdp, policy, params, criterion = problem
     probed = (mdp, *_tangents(policy, params), criterion)
     # A variance that cannot be computed could be of any size.
     whole = jnp.nan_to_num(_whole_variance(*probed), nan=jnp.inf, posinf=jnp.inf)
-    if _is_false(doubtful := doubtful & ~rejects(whole)):
-        return 0.0
+    if not (is_traced(doubtful := doubtful & ~rejects(whole)) or doubtful):
+        return moments
     episodes = min(max(samples, FEWEST_EPISODES), MOST_EPISODES)
     common = jnp.nan_to_num(_common_variance(*probed, episodes, samples))
-    return jnp.where(doubtful, jnp.maximum(whole - SLACK * common, 0), 0)
-
-
-def _is_false(flag: Array) -> bool:
-    return not (is_traced(flag) or flag)
+    return moments._replace(unseen=jnp.where(doubtful, jnp.maximum(whole - SLACK * common, 0), 0))
 
 
 def _tangents(policy: Policy, params: Any) -> tuple[Array, Array]:

@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxpg._xla.products import matmul
-from jaxpg.sampling._outcomes import look_up, position
+from jaxpg.models._outcomes import look_up, position
 from jaxpg.sampling._rollouts import simulator, sum_tree
 from jaxpg.sampling._setting import Setting
 

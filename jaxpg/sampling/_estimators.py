@@ -13,8 +13,7 @@ from jaxtyping import Array
 from jaxpg._xla.promotion import jit
 from jaxpg._xla.tracing import bounded_jit, traced
 from jaxpg.bellman._criterion import Criterion
-from jaxpg.criteria import Average
-from jaxpg.critics._descent import Descent, Loss, spoilt, start_descent
+from jaxpg.critics._descent import Loss, spoilt, start_descent
 from jaxpg.models._checks import check_count
 from jaxpg.models._model import Model
 from jaxpg.sampling._episodes import episode_sampler
@@ -44,15 +43,7 @@ def reinforce(
     """
     window = None if window is None else check_count("window", window)
     sample = partial(_by_episodes, episodes=check_count("episodes", episodes), window=window)
-
-    def options(problem: Any) -> Update:
-        if window and (max_steps or not isinstance(problem[3], Average)):
-            raise ValueError("window needs Average() and no max_steps; leave it out.")
-        return checked_update(
-            problem, baseline, 1.0, discount_states, max_steps, False, name="baseline"
-        )
-
-    return _estimator(sample, options)
+    return _estimator(sample, baseline, 1.0, discount_states, max_steps, False, "baseline")
 
 
 def actor_critic(
@@ -65,61 +56,48 @@ def actor_critic(
     bootstrap: bool = True,
 ) -> Estimator:
     """GAE(λ), or a critic of actions. Its mean is `expected_gradient` with the same options."""
-    return _estimator(
-        partial(_by_episodes, episodes=check_count("episodes", episodes), window=None),
-        lambda problem: checked_update(problem, critic, lam, discount_states, max_steps, bootstrap),
-    )
+    sample = partial(_by_episodes, episodes=check_count("episodes", episodes), window=None)
+    return _estimator(sample, critic, lam, discount_states, max_steps, bootstrap)
 
 
 def all_actions(critic: Any = "exact", *, states: int = 1) -> Estimator:
     """Σₐ ∇π(s, a) Q(s, a) times the mass of d, averaged over `states` states drawn from d."""
-
-    def options(problem: Any) -> Update:
-        update = checked_update(problem, critic)
-        if not update.exact and update.action_values is None:
-            raise ValueError("critic must value each action; give a table [S, A] or 'exact'.")
-        return update
-
-    return _estimator(partial(_by_states, states=check_count("states", states)), options)
+    return _estimator(partial(_by_states, states=check_count("states", states)), critic)
 
 
-def _estimator(sample: Callable[..., Array], options: Callable[[Any], Update]) -> Estimator:
+def _estimator(sample: Callable[..., Array], *options: Any) -> Estimator:
+    """`options` are the arguments of `checked_update`."""
+
     def estimate(
         key: Array, mdp: Model, policy: Policy, params: Params, criterion: Criterion
     ) -> Params:
         problem = (mdp, policy, params, criterion)
         table, pull_back = linearised(*problem)
-        return pull_back(sample(key, mdp, table, criterion, options(problem)))
+        return pull_back(sample(key, (mdp, table, criterion, checked_update(problem, *options))))
 
     return estimate
 
 
 @jit(static_argnames=("episodes", "window"))
-def _by_episodes(
-    key: Array,
-    mdp: Model,
-    table: Array,
-    criterion: Criterion,
-    update: Update,
-    episodes: int,
-    window: int | None,
-) -> Array:
-    setting = Setting(mdp, table, criterion, update)
+def _by_episodes(key: Array, given: tuple, episodes: int, window: int | None) -> Array:
+    setting = Setting(*given)
+    if window and (setting.limit or not setting.average):
+        raise ValueError("window needs Average() and no max_steps; leave it out.")
     credit, _, ok = episode_sampler(setting, window)(key, episodes)
     weights = credit / jnp.where(setting.pi > 0, setting.pi, 1) - credit.sum(-1, keepdims=True)
     return setting.in_table(weights + setting.choice_of_class(), ok)
 
 
 @jit(static_argnames="states")
-def _by_states(
-    key: Array, mdp: Model, table: Array, criterion: Criterion, update: Update, states: int
-) -> Array:
-    setting = Setting(mdp, table, criterion, update)
+def _by_states(key: Array, given: tuple, states: int) -> Array:
+    setting = Setting(*given)
+    if not setting.update.exact and setting.update.action_values is None:
+        raise ValueError("critic must value each action; give a table [S, A] or 'exact'.")
     result, critic = setting.analysis.result, setting.action_values
     advantages = result.advantages if critic is None else setting.centred(critic)
-    occupancy = jnp.where(mdp.terminal, 0, result.occupancy)
+    occupancy = jnp.where(setting.mdp.terminal, 0, result.occupancy)
     tree = sum_tree(occupancy.ravel())
-    drawn = jax.vmap(tree.draw)(jax.random.uniform(key, (states,), table.dtype))
+    drawn = jax.vmap(tree.draw)(jax.random.uniform(key, (states,), setting.dtype))
     visits = jnp.bincount(drawn, length=occupancy.size) * (tree.total / states)
     weights = visits.reshape(occupancy.shape)[..., None] * advantages + setting.choice_of_class()
     return setting.in_table(weights, setting.analysis.has_gradient)
@@ -172,23 +150,16 @@ def learn_critic(
     sums = jax.ShapeDtypeStruct((1, *table.shape)[-3:], table.dtype)
     loss = Loss(Partial(_loss, mdp, predict, sums, sums))
     descent, state = start_descent(optimizer, loss, weights)
-    start = (weights, state)
-    return _learn(key, mdp, table, criterion, predict, descent, start, counts, critic is None)
+    learner = (predict, descent, weights, state)
+    return _learn(key, (mdp, table, criterion, Update()), learner, *counts, critic is None)
 
 
-@bounded_jit(static_argnames=("counts", "compatible"))
+@bounded_jit(static_argnames=("steps", "episodes", "compatible"))
 def _learn(
-    key: Array,
-    mdp: Model,
-    table: Array,
-    criterion: Criterion,
-    critic: Partial,
-    descent: Descent,
-    start: tuple[Params, Any],
-    counts: tuple[int, int],
-    compatible: bool,
+    key: Array, given: tuple, learner: tuple, steps: int, episodes: int, compatible: bool
 ) -> LearntCritic:
-    sample, (steps, episodes) = episode_sampler(Setting(mdp, table, criterion, Update())), counts
+    setting, (critic, descent, *start) = Setting(*given), learner
+    sample, mdp = episode_sampler(setting), setting.mdp
 
     def step(carry: tuple[Any, ...], key: Array) -> tuple[tuple[Any, ...], None]:
         weights, state, earned, seen, ok = carry
@@ -201,7 +172,7 @@ def _learn(
         earned, seen = earned + credit.sum((0, 2)), seen + visits.sum((0, 2))
         return (weights, state, earned, seen, ok & sound & finite), None
 
-    zeros = jnp.zeros(mdp.num_states, table.dtype)
+    zeros = jnp.zeros(mdp.num_states, setting.dtype)
     carry = (*start, zeros, zeros, jnp.array(True))
     (weights, *_, ok), _ = lax.scan(step, carry, jax.random.split(key, steps))
     return LearntCritic._make((*spoilt((weights, critic(weights)), ok), ok))

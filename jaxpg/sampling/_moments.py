@@ -18,7 +18,7 @@ from jaxpg.chains._transitions import normalised_rows
 from jaxpg.criteria import Discounted
 from jaxpg.evaluation._evaluate import analyse
 from jaxpg.models._model import Model
-from jaxpg.sampling._outcomes import look_up, outcomes
+from jaxpg.models._outcomes import look_up
 from jaxpg.sampling._rollouts import simulator
 from jaxpg.sampling._setting import Setting, Update, checked_update
 from jaxpg.theorem._gradients import Params, Policy, current_policy, linearised
@@ -87,20 +87,17 @@ def _limited(setting: Setting, steps: int) -> tuple[Array, Array]:
     forward = setting.timed_visits(steps)
     offsets, values, returns = setting.offsets, setting.values, setting.action_values
 
-    def at(table: Array, time: Any) -> Array:
-        return table[jnp.minimum(time, len(table) - 1)]
-
     def backward(later: Array, time: Array) -> tuple[Array, Array]:
         future = setting.gamma * mdp.expectation(later)
-        now = jnp.where(setting.live, mdp.rewards + at(offsets, time) + future, 0)
-        mean = (at(setting.pi, time) * now).sum(-1)
-        return setting.lam * mean + (1 - setting.lam) * at(values, time), now
+        now = jnp.where(setting.live, mdp.rewards + look_up(offsets, time) + future, 0)
+        mean = (look_up(setting.pi, time) * now).sum(-1)
+        return setting.lam * mean + (1 - setting.lam) * look_up(values, time), now
 
     if returns is None:
-        last = at(values, steps) if setting.bootstraps else jnp.zeros_like(values[0])
+        last = look_up(values, steps) if setting.bootstraps else jnp.zeros_like(values[0])
         returns = lax.scan(backward, last, times, reverse=True)[1]
-    returns = at(returns, times)
-    returns -= (at(setting.pi, times) * returns).sum(-1, keepdims=True)
+    returns = look_up(returns, times)
+    returns -= (look_up(setting.pi, times) * returns).sum(-1, keepdims=True)
     weights = setting.scale * forward.result.occupancy[..., None] * returns
     unreached = max(len(setting.pi) - steps, 0)
     return jnp.pad(weights, ((0, unreached), (0, 0), (0, 0))), forward.has_gradient
@@ -131,7 +128,7 @@ def _variance(
     setting = Setting(mdp, table, criterion, update)
     course, gamma, pi = setting.course, setting.gamma, setting.pi
     offsets, values, steps = setting.offsets, setting.values, jnp.arange(setting.limit or 1)
-    tables = outcomes(mdp)
+    tables = mdp._outcomes()
     stops, start = course.ended, mdp.initial
     if course.renewals is not None and course.visits is not None:
         stops, start = stops | course.renewals, course.visits * course.renewals
@@ -150,9 +147,8 @@ def _variance(
         return jnp.where(setting.live, lax.map(at, steps), 0)
 
     if not setting.limit:
-        chain = mixture(
-            pi[0] * ~course.ended[:, None], normalised_rows(mdp._solver_rows(), mdp.mask)[0]
-        )
+        rows = normalised_rows(mdp._solver_rows(), mdp.mask)[0]
+        chain = mixture(pi[0] * ~course.ended[:, None], rows)
         lost = (setting.one_minus_gamma, setting.one_minus_gamma * (1 + gamma))
         accumulators = [accumulator(chain, stops, gamma ** (i + 1), lost[i]) for i in range(2)]
 

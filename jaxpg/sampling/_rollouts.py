@@ -1,5 +1,6 @@
 """Trajectories: drawing starts, actions and outcomes, with one random number each."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -14,8 +15,8 @@ from jaxpg._xla.tangents import nan_unless
 from jaxpg.chains._transitions import row_tolerance
 from jaxpg.models._checks import check_count
 from jaxpg.models._model import Model
+from jaxpg.models._outcomes import look_up, position
 from jaxpg.models._tables import condition_by_time, policy_table
-from jaxpg.sampling._outcomes import Outcomes, look_up, outcomes, position, tail_sampler
 
 CACHED = 1 << 18  # entries of the largest table that gets a leaf for each
 LEAF = 16  # entries to a leaf in a larger one, whose whole tree would take too long to build
@@ -163,8 +164,7 @@ class Simulator(NamedTuple):
     start: SumTree
     actions: SumTree
     results: SumTree
-    outcomes: Outcomes
-    draw_in_tail: Any
+    read: Callable[..., tuple[Array, Array]]
     ok: Array
 
     def step(self, uniforms: list[Array], time: Array, state: Array) -> tuple[Array, Array, Array]:
@@ -173,26 +173,14 @@ class Simulator(NamedTuple):
         one = (state | 1) & 1
         action = lax.div(self.actions.draw(uniforms[0], time, state), one)
         place, rest = self.results.descend(uniforms[1], state, action)
-        place = lax.div(place, one)
-        *tables, tails, _, tail_rewards = self.outcomes
-        successor, mass, reward = (look_up(table, state, action, place) for table in tables)
-        if len(self.outcomes.successors) < len(self.outcomes.probabilities):
-            successor = place  # a dense row lists every state
-        if tails is not None:
-            tail = successor - len(self.outcomes.probabilities)
-            entry = self.draw_in_tail(rest / mass, jnp.maximum(tail, 0))
-            successor = jnp.where(tail < 0, successor, tails.columns[entry])
-            reward = jnp.where(tail < 0, reward, tail_rewards[entry].astype(reward.dtype))
-        return action, reward, successor
+        return action, *self.read(state, action, lax.div(place, one), rest)
 
 
 def simulator(mdp: Model, pi: Array) -> Simulator:
     """For a conditioned policy with a time axis, whose length is 1 if it is stationary."""
-    tables = outcomes(mdp)
+    tables = mdp._outcomes()
     tables = tables._replace(rewards=tables.rewards.astype(pi.dtype))
     start, results = (sum_tree(x.astype(pi.dtype)) for x in (mdp.initial, tables.probabilities))
     sound = results.is_stochastic() & jnp.isfinite(mdp.rewards)
     ok = start.is_stochastic() & (sound | ~mdp.mask).all()
-    return Simulator(
-        start, sum_tree(pi), results, tables, tables.tails and tail_sampler(tables.tails), ok
-    )
+    return Simulator(start, sum_tree(pi), results, tables.reader(), ok)

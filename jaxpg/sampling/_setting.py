@@ -21,7 +21,7 @@ from jaxpg.criteria import Average, Horizon, Total
 from jaxpg.critics._fitted import Critic
 from jaxpg.evaluation._evaluate import Analysis, analyse
 from jaxpg.models._alignment import aligned
-from jaxpg.models._checks import as_numbers, check_count, is_traced, refuse
+from jaxpg.models._checks import as_numbers, check_count, is_traced, refuse_entries
 from jaxpg.models._model import Model
 from jaxpg.models._tables import condition_by_time
 from jaxpg.theorem._gradients import Params, Policy
@@ -53,7 +53,6 @@ def checked_update(
     discount_states: bool = True,
     max_steps: int | None = None,
     bootstrap: bool = True,
-    *,
     name: str = "critic",
 ) -> Update:
     lam = as_numbers("lam", lam)
@@ -103,11 +102,8 @@ def _timed(name: str, critic: Any, mdp: Model, criterion: Criterion) -> Any:
             f"of shape {(states, actions)}{timed}."
         )
     if not is_traced(critic):
-        refuse(
-            np.isnan(critic),
-            ("time", "state", "action")[: critic.ndim],
-            lambda _, at: f"{name}{at} is nan; give a number.",
-        )
+        axes = ("time", "state", "action")[: critic.ndim]
+        refuse_entries(name, critic, np.isnan(critic), axes, "give a number")
     return jnp.asarray(critic)
 
 
@@ -168,12 +164,8 @@ class Setting:
         if self.update.discount_states:
             return Course(terminal, self.valid)
         result = analyse(self.mdp, self.table, Total(criterion.entropy)).result
-        episodes = Course(
-            terminal | result.recurrent,
-            self.valid & result.ok,
-            result.occupancy,
-            jnp.zeros_like(terminal),
-        )
+        ended, ok = terminal | result.recurrent, self.valid & result.ok
+        episodes = Course(ended, ok, result.occupancy, jnp.zeros_like(terminal))
         cycles = self._cycles(analyse(self.mdp, self.table, Average()))
         endless = jnp.isinf(result.infinite_visits).any()
         return jax.tree.map(lambda a, b: jnp.where(endless, a, b), cycles, episodes)

@@ -10,8 +10,6 @@ from jaxtyping import Array
 
 from jaxpg._xla.products import iota
 from jaxpg.chains._sparse import Tails
-from jaxpg.models._model import Model
-from jaxpg.models._sparse import SparseMDP
 
 
 class Outcomes(NamedTuple):
@@ -39,8 +37,27 @@ class Outcomes(NamedTuple):
             )
         return (self.probabilities * terms).sum(-1)
 
+    def reader(self) -> Callable[..., tuple[Array, Array]]:
+        """A function that gives the reward and the successor at a place in a row.
 
-def tail_sampler(tails: Tails) -> Callable[[Array, Array], Array]:
+        Its last argument is how far into that place's probability the uniform number fell.
+        """
+        tails, states = self.tails, len(self.probabilities)
+        draw_in_tail: Any = tails and _tail_sampler(tails)
+
+        def read(state: Array, action: Array, place: Array, rest: Array) -> tuple[Array, Array]:
+            successor, mass, reward = (look_up(table, state, action, place) for table in self[:3])
+            if tails is None:  # if all rows share their successors, they list every state
+                return reward, place if len(self.successors) < states else successor
+            entry = draw_in_tail(rest / mass, jnp.maximum(successor - states, 0))
+            in_row, tail_reward = successor < states, self.tail_rewards[entry].astype(reward.dtype)
+            reward = jnp.where(in_row, reward, tail_reward)
+            return reward, jnp.where(in_row, successor, tails.columns[entry])
+
+        return read
+
+
+def _tail_sampler(tails: Tails) -> Callable[[Array, Array], Array]:
     """A function from a uniform number and a tail to one of its entries, by bisection."""
     sizes, owners, _, shares = lax.stop_gradient(tails)
     ends = jnp.cumsum(sizes, dtype=sizes.dtype)
@@ -62,19 +79,6 @@ def tail_sampler(tails: Tails) -> Callable[[Array, Array], Array]:
         return possible[lax.fori_loop(0, len(sums).bit_length(), halve, bounds)[0]]
 
     return draw
-
-
-def outcomes(mdp: Model) -> Outcomes:
-    """The only place where sampling reads how a model stores its transitions."""
-    rows, by_transition = mdp._rows(), mdp.transition_rewards is not None
-    rewards = jnp.atleast_3d(mdp._given_rewards())
-    if not isinstance(mdp, SparseMDP):
-        return Outcomes(jnp.arange(mdp.num_states, dtype="int32")[None, None], rows, rewards)
-    if mdp._tails is None:
-        return Outcomes(rows.columns, rows.weights, rewards)
-    homes = rows.tail_rows()
-    earned = mdp._tails.rewards if by_transition else mdp.rewards.ravel()[homes]
-    return Outcomes(rows.columns, rows.weights, rewards, rows.tails, homes, earned)
 
 
 def position(shape: tuple[int, ...], index: tuple[Array | int, ...]) -> Array:
