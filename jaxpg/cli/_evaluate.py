@@ -9,10 +9,10 @@ from typer import Option
 import jaxpg
 from jaxpg.cli import _export as export
 from jaxpg.cli import _output as report
+from jaxpg.cli import _tables as tables
 from jaxpg.cli._inputs import one_problem, pays_nothing
 from jaxpg.cli._options import ResultFlags
 from jaxpg.cli._policy import chosen_policy, masked_mass
-from jaxpg.cli._tables import print_findings, print_occupancy, print_optimum, print_policy
 from jaxpg.control._regret import compare, conditioned, find_optimum
 
 
@@ -50,27 +50,21 @@ def evaluate(flags: EvaluateFlags) -> int:
         comparison = compare(mdp, pi, criterion, result) if gap and result.ok else None
     best = comparison.best if comparison else None
     facts = report.setting(flags, mdp, criterion) | {"policy": flags.policy}
-    fields = result._asdict() | (export.comparison_fields(comparison) if comparison else {})
-    reported = export.as_reported(
-        mdp, fields | {"masked_mass": removed} | export.observations(flags)
-    )
-    if result.ok and flags.output:
-        export.write_result(flags.output, mdp, reported | {"policy": pi}, best)
+    fields = result._asdict() | export.comparison_fields(comparison) | {"masked_mass": removed}
+    reported = export.export_result(flags, mdp, fields, pi, best)
     if result.ok and flags.plot:
         export.draw_policy(flags.plot, mdp, shape, pi, result, best and best.solution)
     if flags.json:
-        ranked = {"decisions": export.named_decisions(mdp, pi, comparison)} if comparison else {}
-        report.print_json(facts | reported | ranked)
+        report.print_json(facts | reported | export.named_decisions(mdp, pi, comparison))
     elif pays_nothing(flags):
         report.print_summary(mdp, facts, {})
-        print_occupancy(mdp, criterion, pi, result)
+        tables.print_occupancy(mdp, criterion, pi, result)
     else:
         numbers = {name: fields[name] for name in ("objective", "optimum", "gap") if name in fields}
         report.print_summary(mdp, facts, numbers | {"residual": report.number(result.residual, 2)})
-        print_policy(mdp, criterion, pi, result, comparison)
-    print_findings(flags, mdp, best and best.solution)
-    if best:
-        report.conclude_comparison(flags, mdp, best.solution)
+        tables.print_policy(mdp, criterion, pi, result, comparison)
+    tables.print_findings(flags, mdp, best and best.solution)
+    tables.note_no_optimum(flags, mdp, best and best.solution)
     return report.conclude(flags, mdp, result)
 
 
@@ -91,10 +85,8 @@ def solve(flags: ResultFlags) -> int:
     with report.progress("Solving"):
         best = find_optimum(mdp, criterion)
     result, facts = best.solution, report.setting(flags, mdp, criterion)
-    fields = result._asdict() | {"optimal": best.optimal} | export.observations(flags)
-    fields = export.as_reported(mdp, fields)
-    if result.ok and flags.output:
-        export.write_result(flags.output, mdp, fields, best)
+    fields = result._asdict() | {"optimal": best.optimal}
+    fields = export.export_result(flags, mdp, fields, result.policy, best)
     if result.ok and flags.plot:
         export.draw_policy(flags.plot, mdp, shape, result.policy, result)
     if flags.json:
@@ -103,6 +95,6 @@ def solve(flags: ResultFlags) -> int:
         search = {"gap": f"at most {report.number(result.gap, 2)}", "steps": result.steps}
         headline = {"optimum" if mdp.costs else "objective": result.objective}
         report.print_summary(mdp, facts, headline | search)
-        print_optimum(mdp, criterion, best)
-    print_findings(flags, mdp, result)
+        tables.print_optimum(mdp, criterion, best)
+    tables.print_findings(flags, mdp, result)
     return report.conclude(flags, mdp, result)

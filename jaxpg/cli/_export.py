@@ -13,8 +13,7 @@ import numpy as np
 from jaxpg import plot
 from jaxpg.cli import _output as output
 from jaxpg.cli._inputs import simplified
-from jaxpg.cli._options import Flags, ResultFlags
-from jaxpg.cli._output import note
+from jaxpg.cli._options import ResultFlags
 from jaxpg.control._regret import ActionGaps, RankedRegret
 from jaxpg.io._labels import as_text
 from jaxpg.io._paths import replacing
@@ -36,30 +35,39 @@ GRIDS = {
 }
 
 
-def comparison_fields(comparison: RankedRegret) -> Fields:
-    best, regret = comparison.best, comparison.regret
-    return {
-        "optimum": best.solution.objective,
-        "gap": regret.sum(),
-        "regret": regret,
-        "optimal": best.optimal,
-    }
-
-
-def observations(flags: Flags) -> Fields:
-    counts = flags.findings.counts
-    return {} if counts is None else {"observations": counts}
-
-
-def as_reported(mdp: Model, fields: Fields) -> Fields:
-    """The fields in the model's own terms: with its names, and as costs if it gave costs."""
+def export_result(
+    flags: ResultFlags, mdp: Model, fields: Fields, pi: Any, best: ActionGaps | None
+) -> Fields:
+    """`fields` with the model's names, and as costs if it gave costs. They go to `--output`."""
     signed = {name: output.signed(mdp, fields[name]) for name in SIGNED if name in fields}
     names = {"state_names": mdp.state_names, "action_names": mdp.action_names}
     ends = _labels(mdp.state_names, np.flatnonzero(mdp.terminal))
-    return {"costs": mdp.costs, "terminal_states": ends} | names | fields | signed
+    fields = {"costs": mdp.costs, "terminal_states": ends} | names | fields | signed
+    if flags.findings.counts is not None:
+        fields["observations"] = flags.findings.counts
+    if fields["ok"] and flags.output:
+        path = Path(flags.output).expanduser()
+        with replacing(path) as file:
+            if path.suffix.lower() == ".npz":
+                arrays: Fields = {key: x for key, x in fields.items() if x is not None}
+                np.savez_compressed(file, allow_pickle=False, **dict(arrays, policy=pi))
+            else:
+                separator = "\t" if path.suffix.lower() == ".tsv" else ","
+                _write_rows(file, mdp, {"probability": pi} | _columns(mdp, fields, best), separator)
+    return fields
 
 
-def named_decisions(mdp: Model, pi: np.ndarray, comparison: RankedRegret) -> list[Fields]:
+def comparison_fields(comparison: RankedRegret | None) -> Fields:
+    if comparison is None:
+        return {}
+    best, regret, _ = comparison
+    gap = {"optimum": best.solution.objective, "gap": regret.sum()}
+    return gap | {"regret": regret, "optimal": best.optimal}
+
+
+def named_decisions(mdp: Model, pi: np.ndarray, comparison: RankedRegret | None) -> Fields:
+    if comparison is None:
+        return {}
     regret, decisions = comparison.regret, []
     for place in comparison.ranking[:MOST_DECISIONS]:
         index = np.unravel_index(place, regret.shape[:-1])
@@ -69,7 +77,7 @@ def named_decisions(mdp: Model, pi: np.ndarray, comparison: RankedRegret) -> lis
             chosen = np.flatnonzero(np.broadcast_to(table, regret.shape)[index])
             decision[name] = _labels(mdp.action_names, chosen)
         decisions.append(decision | {"regret": regret[index].sum()})
-    return decisions
+    return {"decisions": decisions}
 
 
 def best_actions(mdp: Model, best: ActionGaps) -> list[list[Any]]:
@@ -83,24 +91,10 @@ def _labels(names: Sequence[str] | None, numbers: Any) -> list[Any]:
     return [int(number) if names is None else names[number] for number in numbers]
 
 
-def write_result(name: str, mdp: Model, fields: Fields, best: ActionGaps | None) -> None:
-    """`fields` are from `as_reported`, and hold the table `policy`."""
-    path = Path(name).expanduser()
-    with replacing(path) as file:
-        if path.suffix.lower() == ".npz":
-            arrays = {key: value for key, value in fields.items() if value is not None}
-            np.savez_compressed(file, allow_pickle=False, **arrays)
-        else:
-            separator = "\t" if path.suffix.lower() == ".tsv" else ","
-            _write_rows(file, mdp, _columns(mdp, fields, best), separator)
-
-
 def _columns(mdp: Model, fields: Fields, best: ActionGaps | None) -> Fields:
     """Tables that broadcast to `[S, A]` or `[T, S, A]`."""
     words = ("cost", "action_cost", "cost_per_step") if mdp.costs else ("value", "q_value", "gain")
-    columns = {"probability": fields["policy"]}
-    if fields["gain"] is not None:
-        columns[words[2]] = fields["gain"][:, None]
+    columns = {} if fields["gain"] is None else {words[2]: fields["gain"][:, None]}
     columns[words[0] if fields["gain"] is None else "bias"] = fields["values"][..., None]
     columns[words[1]] = fields["q_values"]
     if "occupancy" in fields:
@@ -112,19 +106,16 @@ def _columns(mdp: Model, fields: Fields, best: ActionGaps | None) -> Fields:
 
 def _write_rows(file: BinaryIO, mdp: Model, columns: Mapping[str, Any], separator: str) -> None:
     """A row for each allowed action, and one with no action for each terminal state."""
-    shape, terminal = (
-        np.broadcast_shapes(*map(np.shape, columns.values())),
-        np.asarray(mdp.terminal),
-    )
+    shape = np.broadcast_shapes(*map(np.shape, columns.values()))
+    terminal = np.asarray(mdp.terminal)
     listed = np.where(terminal[:, None], np.arange(mdp.num_actions) == 0, np.asarray(mdp.mask))
     rows = np.flatnonzero(np.broadcast_to(listed, shape))
     states = _as_text(mdp.state_names, mdp.num_states)
     actions = _as_text(mdp.action_names, mdp.num_actions)
     # Excel reads UTF-8 only after a byte-order mark, which other programs are better off without.
     names = "".join((*(mdp.state_names or ()), *(mdp.action_names or ())))
-    text = io.TextIOWrapper(
-        file, "ascii" if names.isascii() else "utf-8-sig", "backslashreplace", ""
-    )
+    encoding = "ascii" if names.isascii() else "utf-8-sig"
+    text = io.TextIOWrapper(file, encoding, "backslashreplace", "")
     # A spreadsheet may be set to another separator, and would then split a name that holds it.
     quoting: Any = csv.QUOTE_NONNUMERIC if re.search("[,;|]", names) else csv.QUOTE_MINIMAL
     writer = csv.writer(text, delimiter=separator, quoting=quoting)
@@ -188,6 +179,6 @@ def draw_policy(
 
 def draw_run(path: str, run: Any, best: Any) -> None:
     if not (best.ok and np.isfinite(best.objective)):
-        note("there is no finite optimum, so no gap to draw; --plot wrote nothing")
+        output.note("there is no finite optimum, so no gap to draw; --plot wrote nothing")
     else:
         plot.save(plot.convergence(run, best), path)

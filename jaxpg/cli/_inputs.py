@@ -26,8 +26,7 @@ from jaxpg.io._gymnasium import from_gymnasium
 from jaxpg.io._labels import states_of
 from jaxpg.io._memory import BYTES_PER_ENTRY, check_fits
 from jaxpg.io._npz import LABELS
-from jaxpg.models._mdp import MDP
-from jaxpg.models._model import DENSE_ENTRIES, DENSE_STATES, Model
+from jaxpg.models._model import DENSE_STATES, Model, suits_dense_solvers
 from jaxpg.models._random import random_mdp, random_sparse_mdp
 
 DEFAULT_GAMMA = 0.99
@@ -55,6 +54,9 @@ class RandomModels(NamedTuple):
             return mdp.replace(terminal=np.arange(states) == states - 1, terminal_rewards="ignored")
         return mdp
 
+    def _is_solved_densely(self) -> bool:
+        return not self.sparse or suits_dense_solvers(self.num_states, self.num_actions)
+
 
 def member_keys(seed: Any, member: Any) -> Array:
     """The keys of a member's model and policy, which depend on nothing else about the batch."""
@@ -77,9 +79,9 @@ def chosen_criteria(flags: Flags) -> list[Criterion]:
 
 def chosen_models(flags: Flags) -> Model | RandomModels:
     if flags.model is not None:
-        refuse_flags(flags, SIZE_FLAGS, "is for random MDPs, so it cannot go with a MODEL")
-        return named_model(flags.model, flags)
-    refuse_flags(flags, FILE_FLAGS, "needs a MODEL")
+        _refuse_flags(flags, SIZE_FLAGS, "is for random MDPs, so it cannot go with a MODEL")
+        return _named_model(flags.model, flags)
+    _refuse_flags(flags, FILE_FLAGS, "needs a MODEL")
     states, branching = flags.states or 16, flags.branching
     if (branching or 0) > states:
         raise ValueError(f"--branching is {branching}; give at most --states, {states}.")
@@ -109,11 +111,11 @@ def pays_nothing(flags: Flags) -> bool:
 def model_bytes(models: Model | RandomModels, flags: Flags) -> int:
     """Roughly the memory that one model takes while it is drawn or differentiated."""
     pairs = models.num_states * models.num_actions
-    entries = 5 * pairs * models.num_states * is_solved_densely(models)
+    entries = 5 * pairs * models.num_states * models._is_solved_densely()
     if isinstance(models, RandomModels):
         entries += 8 * pairs * (models.branching or models.num_states) * models.sparse
-    elif not isinstance(models, MDP):
-        entries += 4 * sum(leaf.size for leaf in jax.tree.leaves(models))
+    elif not entries:
+        entries = 4 * sum(leaf.size for leaf in jax.tree.leaves(models))
     return entries * np.dtype(flags.dtype).itemsize
 
 
@@ -121,17 +123,9 @@ def policy_bytes(models: Model | RandomModels, criterion: Criterion, flags: Flag
     """Roughly the further memory for each policy that is evaluated on it."""
     states, itemsize = models.num_states, np.dtype(flags.dtype).itemsize
     tables = 12 * states * models.num_actions * (time_steps(criterion) or 1)
-    if is_solved_densely(models):
+    if models._is_solved_densely():
         return (6 * states**2 + tables) * itemsize
     return model_bytes(models, flags) // 2 + (SOLVER_VECTORS * states + tables) * itemsize
-
-
-def is_solved_densely(models: Model | RandomModels) -> bool:
-    states = models.num_states
-    is_small = states <= DENSE_STATES and states**2 * models.num_actions <= DENSE_ENTRIES
-    return is_small or (
-        not models.sparse if isinstance(models, RandomModels) else isinstance(models, MDP)
-    )
 
 
 def check_room(
@@ -144,7 +138,7 @@ def check_room(
     check_fits(what, needed, f"use {remedy}", limit=limit)
 
 
-def named_model(name: str, flags: Flags) -> Model:
+def _named_model(name: str, flags: Flags) -> Model:
     """The model. What else a table shows goes into `flags.findings`."""
     source, _, rest = name.partition(":")
     # Which rows count depends on these states, so the reader of a file must look them up itself.
@@ -152,33 +146,39 @@ def named_model(name: str, flags: Flags) -> Model:
         flag: partial(READERS[flag], text) for flag, text in given(flags, READERS).items() if text
     }
     if source in ("gym", "example"):
-        refuse_flags(flags, NPZ_FLAGS + TABLE_FLAGS, f"is for files, but {name} is not a file")
+        _refuse_flags(flags, NPZ_FLAGS + TABLE_FLAGS, f"is for files, but {name} is not a file")
         mdp = _environment(rest, flags) if source == "gym" else _example(rest, flags)
-        mdp = _with_states(mdp, states, flags.terminal_rewards)
+        changes = {flag: read(states_of(mdp)) for flag, read in states.items()}
+        if "terminal" in changes:
+            ends = np.isin(range(mdp.num_states), changes["terminal"]) | np.asarray(mdp.terminal)
+            changes |= {"terminal": ends, "terminal_rewards": flags.terminal_rewards}
+        mdp = mdp.replace(**changes) if changes else mdp
     else:
         options = states | _file_options(name, flags) | {"terminal_rewards": flags.terminal_rewards}
         mdp, flags.findings = read_model(name, **options)
     if mdp.rewards.dtype != flags.dtype:
         mdp = jax.tree.map(lambda leaf: leaf.astype(flags.dtype), mdp).replace()
-    return _stored(mdp, flags.storage)
+    if flags.storage == "dense":
+        entries = mdp.rewards.size * mdp.num_states
+        check_fits("--storage dense", entries * BYTES_PER_ENTRY, "leave the model sparse")
+        return mdp.to_dense()
+    return mdp.to_sparse() if flags.storage else mdp
 
 
-def _with_states(mdp: Model, states: dict[str, Any], terminal_rewards: str | None) -> Model:
-    changes = {flag: read(states_of(mdp)) for flag, read in states.items()}
-    if "terminal" in changes:
-        ends = np.isin(np.arange(mdp.num_states), changes["terminal"]) | np.asarray(mdp.terminal)
-        changes |= {"terminal": ends, "terminal_rewards": terminal_rewards}
-    return mdp.replace(**changes) if changes else mdp
+def _environment(name: str, flags: Flags) -> Model:
+    # Gymnasium warns of an outdated id, and then raises an error that says the same.
+    with warnings.catch_warnings(action="ignore"):
+        return from_gymnasium(name, terminal_rewards=flags.terminal_rewards or "ignored")
 
 
 def _file_options(name: str, flags: Flags) -> dict[str, Any]:
     path = Path(name).expanduser()
     if path.suffix.lower() in SUFFIXES:
-        refuse_flags(flags, NPZ_FLAGS, "is for an .npz; a table takes --reward and the like")
+        _refuse_flags(flags, NPZ_FLAGS, "is for an .npz; a table takes --reward and the like")
         sparse = flags.storage and flags.storage == "sparse"
         return given(flags, TABLE_FLAGS) | {"sparse": sparse}
     if path.suffix.lower() == ".npz":
-        refuse_flags(flags, TABLE_FLAGS, "is for a table; an .npz takes --rewards and the like")
+        _refuse_flags(flags, TABLE_FLAGS, "is for a table; an .npz takes --rewards and the like")
         archive = Archive(path)
         arrays = [flag for flag, x in given(flags, READERS).items() if x and _is_array(x, archive)]
         return given(flags, (*NPZ_FLAGS, *arrays))
@@ -193,23 +193,11 @@ def _is_array(text: str, archive: Archive) -> bool:
     return bool(archive.find(text)) or not (LABELS in archive.headers or named.pairs(text))
 
 
-def _stored(mdp: Any, storage: str | None) -> Model:
-    if storage == "dense":
-        entries = mdp.rewards.size * mdp.num_states
-        check_fits("--storage dense", entries * BYTES_PER_ENTRY, "leave the model sparse")
-        return mdp.to_dense()
-    return mdp.to_sparse() if storage else mdp
-
-
-def _environment(name: str, flags: Flags) -> Model:
-    # Gymnasium warns of an outdated id, and then raises an error that says the same.
-    with warnings.catch_warnings(action="ignore"):
-        return from_gymnasium(name, terminal_rewards=flags.terminal_rewards or "ignored")
-
-
 def _example(name: str, flags: Flags) -> Model:
     if not flags.terminal:
-        refuse_flags(flags, ["terminal_rewards"], "needs --terminal, as an example has none to pay")
+        _refuse_flags(
+            flags, ["terminal_rewards"], "needs --terminal, as an example has none to pay"
+        )
     for known in EXAMPLES:
         if simplified(known) == simplified(name):
             return getattr(examples, known)()
@@ -224,7 +212,7 @@ def given(flags: Flags, names: Iterable[str]) -> dict[str, Any]:
     return {name: getattr(flags, name) for name in names}
 
 
-def refuse_flags(flags: Flags, names: Iterable[str], reason: str) -> None:
+def _refuse_flags(flags: Flags, names: Iterable[str], reason: str) -> None:
     for name in names:
         if getattr(flags, name) is not None:
             raise ValueError(f"--{name.replace('_', '-')} {reason}.")

@@ -78,9 +78,12 @@ def optimize(flags: OptimizeFlags) -> int:
         "gradient": jaxpg.natural_gradient if natural else jaxpg.policy_gradient,
         "project": project,
     }
-    run = _run_in_stages(mdp, function, params, criterion, flags.steps, options)
+    run = _run_in_stages(mdp, function, params, criterion, flags.steps, **options)
     if run.steps[-1] == 0:
-        return _explain_start(flags, mdp, jaxpg.evaluate(mdp, function(params), criterion))
+        status = jaxpg.evaluate(mdp, function(params), criterion).status
+        if int(status) in (jaxpg.Status.OK, jaxpg.Status.NO_TOTAL):
+            raise ValueError(f"{report.NO_GRADIENT} to follow: {report.ENDLESS}; {report.REMEDY}.")
+        return report.fail(report.untrusted(flags, mdp, status))
     method = {"optimizer": name, "learning_rate": learning_rate, "natural": natural}
     facts = report.setting(flags, mdp, criterion) | method
     pi = jax.device_get(conditioned(mdp, function(run.params)))
@@ -88,12 +91,7 @@ def optimize(flags: OptimizeFlags) -> int:
 
 
 def _conclude(
-    flags: OptimizeFlags,
-    facts: export.Fields,
-    mdp: Model,
-    criterion: Criterion,
-    run: jaxpg.Run,
-    pi: np.ndarray,
+    flags: OptimizeFlags, facts: export.Fields, mdp: Model, criterion: Criterion, run: Any, pi: Any
 ) -> int:
     """Compare the last policy with the optimum, and report it."""
     comparison = None
@@ -107,16 +105,14 @@ def _conclude(
     fields = {name: getattr(run, name) for name in ("objectives", "steps", "ok")} | {"policy": pi}
     if comparison:
         fields = result._asdict() | export.comparison_fields(comparison) | fields
-    fields = export.as_reported(mdp, fields | ending | export.observations(flags))
-    if comparison and flags.output:
-        export.write_result(flags.output, mdp, fields, comparison.best)
+    fields = export.export_result(flags, mdp, fields | ending, pi, comparison and comparison.best)
     if comparison and flags.plot and flags.grid:
         export.draw_policy(flags.plot, mdp, export.grid_shape(flags, mdp), pi, result)
     elif comparison and flags.plot:
         export.draw_run(flags.plot, run, best)
     if flags.json:
-        ranked = {"decisions": export.named_decisions(mdp, pi, comparison)} if comparison else {}
-        report.print_json(facts | {"params": run.params} | fields | ranked)
+        decisions = export.named_decisions(mdp, pi, comparison)
+        report.print_json(facts | {"params": run.params} | fields | decisions)
     else:
         _print_run(mdp, facts, ending, run)
         if comparison:
@@ -125,15 +121,21 @@ def _conclude(
     if not run.ok:
         problem = f"the run diverged by step {run.steps[-1]}; lower --learning-rate"
         return report.fail(problem + report.unwritten(flags))
-    return report.conclude_comparison(flags, mdp, best)
+    tables.note_no_optimum(flags, mdp, best)
+    return 0
 
 
 def _start(flags: OptimizeFlags, mdp: Model) -> tuple[Policy, Params, Any]:
     """The policy, parameters that make it uniform or nearly so, and its projection."""
-    seen = None if flags.observations is None else _observations(flags.observations, mdp)
-    rows, actions = mdp.num_states if seen is None else seen.max() + 1, mdp.num_actions
-    policy: Any
+    seen = None
+    if (text := flags.observations) is not None:
+        if len(numbers := whole_numbers(text) or []) != mdp.num_states:
+            remedy = f"give {mdp.num_states} whole numbers, one for each state"
+            raise ValueError(f"--observations is {text!r}; {remedy}.")
+        seen = np.unique(numbers, return_inverse=True)[1]
+    rows, actions = mdp.num_states if seen is None else int(seen.max()) + 1, mdp.num_actions
     ones, project = jnp.ones((rows, actions)), None
+    policy: Any
     params: Any
     match flags.policy:
         case "softmax":
@@ -144,33 +146,19 @@ def _start(flags: OptimizeFlags, mdp: Model) -> tuple[Policy, Params, Any]:
             project = partial(jaxpg.project_simplex, mask=mdp.mask if seen is None else True)
             policy, params = policies.direct, project(ones)
         case "mlp":
-            check_room(mdp, 4 * int(rows) ** 2 * ones.itemsize, "a --policy other than mlp")
+            check_room(mdp, 4 * rows**2 * ones.itemsize, "a --policy other than mlp")
             key = member_keys(flags.seed, 0)[1]
             policy, params = policies.mlp(np.eye(rows)), policies.mlp_params(key, rows, actions)
     return policy if seen is None else policies.aliased(seen, policy), params, project
 
 
-def _observations(text: str, mdp: Model) -> np.ndarray:
-    numbers = whole_numbers(text)
-    if numbers is None or len(numbers) != mdp.num_states:
-        raise ValueError(
-            f"--observations is {text!r}; give {mdp.num_states} whole numbers, one for each state."
-        )
-    return np.unique(numbers, return_inverse=True)[1]
-
-
 def _run_in_stages(
-    mdp: Model,
-    policy: Policy,
-    params: Params,
-    criterion: Criterion,
-    steps: int,
-    options: dict[str, Any],
+    mdp: Model, policy: Policy, params: Params, criterion: Criterion, steps: int, **options: Any
 ) -> jaxpg.Run:
     """One run, paused to show progress. Its stages are equally long, so it compiles once."""
     stages = max(count for count in range(1, MOST_STAGES + 1) if steps % count == 0)
     length, state = steps // stages, options["optimizer"].init(params)
-    options = options | {"steps": length, "every": max(1, steps // 10_000)}
+    options |= {"steps": length, "every": max(1, steps // 10_000)}
     objectives, taken = [], []
     with report.progress("Optimising", steps) as advance:
         for stage in range(stages):
@@ -186,27 +174,14 @@ def _run_in_stages(
     return run._replace(objectives=history[0], steps=history[1])
 
 
-def _explain_start(flags: OptimizeFlags, mdp: Model, start: jaxpg.Evaluation) -> int:
-    if int(start.status) not in (jaxpg.Status.OK, jaxpg.Status.NO_TOTAL):
-        return report.fail(report.untrusted(flags, mdp, start.status))
-    raise ValueError(
-        "the total is infinite or does not exist, so it has no gradient to follow: "
-        f"{report.ENDLESS}; {report.ENDLESS_REMEDY}."
-    )
-
-
 def _print_run(mdp: Model, facts: export.Fields, ending: dict[str, float], run: jaxpg.Run) -> None:
     rate, natural = facts.pop("learning_rate"), facts.pop("natural")
     facts["optimizer"] += f" at learning rate {rate:g}" if rate else " with a line search"
     facts["optimizer"] += ", on the natural gradient" * natural
     report.print_summary(mdp, facts, ending)
     rows = np.unique(np.linspace(0, len(run.steps) - 1, CURVE_ROWS).round().astype(int))
-    report.print_table(
-        {
-            "step": [f"{step:,}" for step in run.steps[rows]],
-            "cost" if mdp.costs else "objective": [
-                report.number(value, 7) for value in report.signed(mdp, run.objectives[rows])
-            ],
-            "gap": [report.number(ending["optimum"] - value, 3) for value in run.objectives[rows]],
-        }
-    )
+    title, objectives = "cost" if mdp.costs else "objective", run.objectives[rows]
+    columns = {"step": [f"{step:,}" for step in run.steps[rows]]}
+    columns[title] = [report.number(value, 7) for value in report.signed(mdp, objectives)]
+    columns["gap"] = [report.number(ending["optimum"] - value, 3) for value in objectives]
+    report.print_table(columns)

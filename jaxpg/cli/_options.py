@@ -101,7 +101,12 @@ class Flags:
 
     def prepare(self) -> None:
         """Check the files to be written, and settle the dtype. This is the first use of JAX."""
-        check_targets(vars(self))
+        for flag in SUFFIXES:
+            name = getattr(self, flag, None)
+            if name is not None and (problem := _why_unwritable(flag, vars(self))):
+                raise ValueError(f"--{flag} is {name!r}, which {problem}.")
+        if self.plot:
+            import_module("jaxpg.plot._matplotlib")  # without matplotlib, it says what to install
         has_float64 = (platform := jax.default_backend()) in ("cpu", "gpu")
         if self.dtype == "float64" and not has_float64:
             raise ValueError(f"a {platform} has no float64; use --dtype float32.")
@@ -133,42 +138,23 @@ def as_command(command: Callable[[Any], int]) -> Callable[..., int]:
             return command(flags)
 
     run.__name__, run.__doc__ = command.__name__, command.__doc__
-    vars(run)["__signature__"] = inspect.Signature(
-        [parameters[x] for x in names if x in parameters]
-    )
+    ordered = [parameters[name] for name in names if name in parameters]
+    vars(run)["__signature__"] = inspect.Signature(ordered)
     return run
 
 
-def check_targets(flags: Mapping[str, Any]) -> None:
-    for flag in SUFFIXES:
-        if flags.get(flag) is not None:
-            path = Path(flags[flag]).expanduser()
-            if problem := _wrong_kind(path, flag) or _is_input(path, flags) or _unwritable(path):
-                raise ValueError(f"--{flag} is {flags[flag]!r}, which {problem}.")
-    if flags["plot"]:
-        import_module("jaxpg.plot._matplotlib")  # without matplotlib, it says what to install
-
-
-def _wrong_kind(path: Path, flag: str) -> str | None:
-    *first, last = SUFFIXES[flag]
+def _why_unwritable(flag: str, flags: Mapping[str, Any]) -> str | None:
+    path, (*first, last) = Path(flags[flag]).expanduser(), SUFFIXES[flag]
     if path.is_dir():
         return "is a folder; give the name of a file"
     if path.suffix.lower() not in SUFFIXES[flag]:
         return f"is not a known kind of file; end its name in {', '.join(first)} or {last}"
-    return None
-
-
-def _is_input(path: Path, flags: Mapping[str, Any]) -> str | None:
-    for flag in INPUT_FLAGS if path.exists() else ():
-        text = os.path.expanduser(flags.get(flag) or "")
+    for other in INPUT_FLAGS if path.exists() else ():
+        text = os.path.expanduser(flags.get(other) or "")
         # An array in an archive is given as FILE.npz:NAME.
         if any(os.path.exists(x) and path.samefile(x) for x in (text, text.rpartition(":")[0])):
-            source = "MODEL" if flag == "model" else f"--{flag}"
+            source = "MODEL" if other == "model" else f"--{other}"
             return f"would overwrite {source}; choose another name"
-    return None
-
-
-def _unwritable(path: Path) -> str | None:
     if path.exists() and not (path.is_file() and os.access(path, os.W_OK)):
         return "cannot be replaced; choose another name"
     try:

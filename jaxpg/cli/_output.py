@@ -13,13 +13,14 @@ import numpy as np
 from jaxpg._display import shortened, spelt_out
 from jaxpg._status import Status
 from jaxpg.bellman._criterion import Criterion
-from jaxpg.cli._inputs import RandomModels, is_solved_densely
+from jaxpg.cli._inputs import RandomModels
 from jaxpg.cli._options import Flags, ResultFlags
 from jaxpg.models._model import Model
 
 CHECK_FAILED = 1
 ENDLESS = "the start can reach a loop that pays for ever"
-ENDLESS_REMEDY = "mark where episodes end with --terminal, or use --average or a --gamma below 1"
+REMEDY = "mark where episodes end with --terminal, or use --average or a --gamma below 1"
+NO_GRADIENT = "the total is infinite or does not exist, so it has no gradient"
 AS_COSTS = {"objective": "cost", "optimum": "least cost"}
 MOST_TERMINAL = 5
 MOST_DENSE = 5000  # states, for which a dense solver is still worth suggesting
@@ -33,10 +34,6 @@ def printable(text: str) -> str:
 
 def short_name(names: Sequence[str] | None, index: Any) -> str:
     return str(index) if names is None else shortened(printable(names[index]), "...")
-
-
-def counted(count: Any, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * int(count != 1)}"
 
 
 def signed(mdp: Model, value: Any) -> Any:
@@ -124,10 +121,10 @@ def untrusted(flags: Flags, mdp: Model, status: Any) -> str:
     """Why a result is not ok, with remedies as flags."""
     status, remedies = Status(int(status)), ["--dtype float64"] * (flags.dtype == "float32")
     if status is Status.NO_TOTAL:
-        return f"{status.cause}; {ENDLESS_REMEDY}"
+        return f"{status.cause}; {REMEDY}"
     if status is Status.NO_OPTIMUM:
         remedies = ["--terminal", "a --gamma below 1"]
-    elif status is Status.NOT_CONVERGED and not is_solved_densely(mdp):
+    elif status is Status.NOT_CONVERGED and not mdp._is_solved_densely():
         remedies.append("--storage dense" if mdp.num_states <= MOST_DENSE else "a lower --gamma")
     elif status in (Status.UNDERFLOW, Status.UNRESOLVED_TIES):
         remedies.append("a lower --gamma")
@@ -148,16 +145,9 @@ def conclude(flags: ResultFlags, mdp: Model, result: Any) -> int:
     endless = ENDLESS.replace("pays", "costs") if mdp.costs else ENDLESS
     if result.ok:
         if np.isinf(result.objective):
-            note(f"the total is infinite because {endless}; {ENDLESS_REMEDY}")
+            note(f"the total is infinite because {endless}; {REMEDY}")
         return 0
     return fail(untrusted(flags, mdp, result.status) + unwritten(flags))
-
-
-def conclude_comparison(flags: Flags, mdp: Model, best: Any) -> int:
-    """A policy's own results stand even where the optimum is unknown."""
-    if not best.ok:
-        note(f"there is no optimum to compare with: {untrusted(flags, mdp, best.status)}")
-    return 0
 
 
 def unwritten(flags: ResultFlags) -> str:
@@ -172,8 +162,7 @@ def progress(description: str, total: int | None = None) -> Iterator[Callable[[i
 
     console = Console(stderr=True)
     columns = (*Progress.get_default_columns(), *[MofNCompleteColumn()] * (total is not None))
-    with Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal
-    ) as bar:
+    bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+    with bar:
         task = bar.add_task(description, total=total)
         yield lambda done: bar.advance(task, done)

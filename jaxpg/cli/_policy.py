@@ -4,12 +4,13 @@ from pathlib import Path
 
 import numpy as np
 
+from jaxpg._display import counted
 from jaxpg.bellman._criterion import Criterion, time_steps
 from jaxpg.cli import _named as named
 from jaxpg.cli import _output as output
 from jaxpg.cli._options import Flags
 from jaxpg.io._archive import Archive
-from jaxpg.io._by_state import read_policy, without_choice
+from jaxpg.io._by_state import read_policy, uniform_policy, without_choice
 from jaxpg.io._labels import Labels, actions_of, listing, states_of
 from jaxpg.io._paths import blaming
 from jaxpg.models._model import Model
@@ -35,7 +36,7 @@ def masked_mass(mdp: Model, pi: np.ndarray) -> np.ndarray:
     removed = (pi * ~np.asarray(mdp.mask)).sum(-1) * ~np.asarray(mdp.terminal)
     most = np.atleast_2d(removed).max(0)
     if most.any():
-        states = output.counted(np.count_nonzero(most), "state")
+        states = counted(np.count_nonzero(most), "state")
         output.note(
             f"in {states} the policy gives probability to actions that are not allowed, most in "
             f"{states_of(mdp)[most.argmax()]} ({most.max():.3g}); it was shared among the "
@@ -45,10 +46,9 @@ def masked_mass(mdp: Model, pi: np.ndarray) -> np.ndarray:
 
 
 def _read(text: str, model: str, mdp: Model) -> np.ndarray:
-    mask, actions = np.asarray(mdp.mask), actions_of(mdp)
-    file, _, name = text.rpartition(":")
+    actions, (file, _, name) = actions_of(mdp), text.rpartition(":")
     if text == "uniform":
-        return mask / mask.sum(1, keepdims=True)
+        return uniform_policy(mdp)
     if named.is_file(text):
         return read_policy(text, mdp)
     if text.lower().endswith(".npz"):
@@ -91,10 +91,9 @@ def _check_names(archive: Archive, mdp: Model) -> None:
 
 def _from_pairs(listed: list[tuple[str, str]], mdp: Model, actions: Labels) -> np.ndarray:
     """A state that is not listed takes its only allowed action, or else the one given for "*"."""
-    mask, pi = np.asarray(mdp.mask), np.zeros(mdp.rewards.shape)
+    pi, no_choice = np.zeros(mdp.rewards.shape), without_choice(mdp)
     pi[:, actions.numbers([action for state, action in listed if state == OTHERS])] = 1
-    no_choice = without_choice(mdp)
-    pi[no_choice] = (mask / mask.sum(1, keepdims=True))[no_choice]
+    pi[no_choice] = uniform_policy(mdp)[no_choice]
     own = [pair for pair in listed if pair[0] != OTHERS]
     if len(listed) - len(own) > 1:
         raise ValueError(f"{OTHERS} is listed twice; keep one.")
@@ -106,7 +105,7 @@ def _from_pairs(listed: list[tuple[str, str]], mdp: Model, actions: Labels) -> n
 def _completed(pi: np.ndarray, mdp: Model, criterion: Criterion) -> np.ndarray:
     """Policies from data leave a row empty where no decision is made, as all actions are alike."""
     empty, mask, terminal = ~pi.any(-1), np.asarray(mdp.mask), np.asarray(mdp.terminal)
-    states = np.flatnonzero(np.atleast_2d(empty).any(0))
+    names, states = states_of(mdp), np.flatnonzero(np.atleast_2d(empty).any(0))
     if terminal[states].all():
         return pi
     # With entropy, a state earns something from its choice even if the actions are alike.
@@ -114,14 +113,14 @@ def _completed(pi: np.ndarray, mdp: Model, criterion: Criterion) -> np.ndarray:
     if (matter & ~terminal[states]).any():
         states = states[matter | terminal[states]]
         raise ValueError(
-            f"--policy has no action in {_listed(mdp, states)}; choose one there, or if "
-            f"episodes end there, add {_as_flag(mdp, states)}."
+            f"--policy has no action in {names.several(states)}; choose one there, or if "
+            f"episodes end there, add {_as_flag(names, states)}."
         )
     output.note(
-        f"--policy has no action in {_listed(mdp, states)}, where the choice changes nothing; if "
-        f"episodes end there, add {_as_flag(mdp, states)}"
+        f"--policy has no action in {names.several(states)}, where the choice changes nothing; if "
+        f"episodes end there, add {_as_flag(names, states)}"
     )
-    return np.where(empty[..., None], mask / mask.sum(1, keepdims=True), pi)
+    return np.where(empty[..., None], uniform_policy(mdp), pi)
 
 
 def _actions_alike(mdp: Model, states: np.ndarray) -> np.ndarray:
@@ -142,20 +141,14 @@ def _refuse_forbidden(pi: np.ndarray, mdp: Model) -> None:
     mask = np.asarray(mdp.mask)
     stuck = (pi > 0).any(-1) & ~((pi > 0) & mask).any(-1) & ~np.asarray(mdp.terminal)
     if (states := np.flatnonzero(np.atleast_2d(stuck).any(0))).size:
-        names = actions_of(mdp).names
-        allowed = listing([names[action] for action in np.flatnonzero(mask[states[0]]).tolist()])
+        names, allowed = states_of(mdp), actions_of(mdp).listed(mask[states[0]])
         raise ValueError(
-            f"--policy chooses only actions that are not allowed in {_listed(mdp, states)}; in "
-            f"{states_of(mdp)[states[0]]}, choose from {allowed}."
+            f"--policy chooses only actions that are not allowed in {names.several(states)}; in "
+            f"{names[states[0]]}, choose from {allowed}."
         )
 
 
-def _listed(mdp: Model, states: np.ndarray) -> str:
-    names = states_of(mdp).names
-    return f"state{'s' * (len(states) > 1)} {listing([names[state] for state in states])}"
-
-
-def _as_flag(mdp: Model, states: np.ndarray) -> str:
-    names = [states_of(mdp).names[state] for state in states[:9]]
+def _as_flag(labels: Labels, states: np.ndarray) -> str:
+    names = [labels.names[state] for state in states[:9]]
     is_plain = len(states) < 9 and all(name.isalnum() for name in names)
     return f"--terminal {','.join(names)}" if is_plain else "them to --terminal"

@@ -81,8 +81,9 @@ class Sweep:
         members = self._batch.members
         # Looking ahead starts the next round, so the devices work while the host counts.
         rounds: Iterator[Any] = chain(self._rounds(starts), [None])
-        for (numbers, is_new, results), _ in pairwise(rounds):
+        for (numbers, is_new, reports), _ in pairwise(rounds):
             kept = is_new & (members.start <= numbers) & (numbers < members.stop)
+            results = self._with_endless(numbers, reports)
             rows = [(*jax.device_get(report[2:]), endless) for report, endless in results]
             fields = (np.stack(field)[:, kept] for field in zip(*rows, strict=True))
             yield numbers[kept], Outcomes(*fields)
@@ -91,8 +92,8 @@ class Sweep:
         """The whole reports, with both gradients, of those of `members` that have a gradient."""
         starts = sorted({member - member % self._batch.chunk for member in members})
         found = []
-        for numbers, is_new, results in self._rounds(starts):
-            for report, endless in results:
+        for numbers, is_new, reports in self._rounds(starts):
+            for report, endless in self._with_endless(numbers, reports):
                 kept = is_new & np.isin(numbers, members) & ~endless
                 if kept.any():
                     found.append(jax.tree.map(lambda x, kept=kept: np.asarray(x)[kept], report))
@@ -104,14 +105,17 @@ class Sweep:
         for index in range(0, len(starts), width):
             chosen = np.array(starts[index : index + width])
             numbers = (np.resize(chosen, (width, 1)) + np.arange(chunk)).ravel().astype(np.uint32)
-            results = []
-            for program, criterion in zip(self._programs, self._criteria, strict=True):
-                arguments = (*self._shared, criterion, numbers)
-                report, endless = program(*arguments), np.zeros(len(numbers), bool)
-                if criterion._episodic and np.isnan(np.asarray(report.error)).any():
-                    endless[:] = _over_members(_is_endless, *self._fixed, *arguments)
-                results.append((report, endless))
-            yield numbers, np.arange(len(numbers)) < len(chosen) * chunk, results
+            pairs = zip(self._programs, self._criteria, strict=True)
+            reports = [program(*self._shared, criterion, numbers) for program, criterion in pairs]
+            yield numbers, np.arange(len(numbers)) < len(chosen) * chunk, reports
+
+    def _with_endless(self, numbers: np.ndarray, reports: list[Any]) -> Iterator[tuple[Any, Any]]:
+        """Each report, and which of its members have no finite objective to differentiate."""
+        for report, criterion in zip(reports, self._criteria, strict=True):
+            if (endless := np.isnan(np.asarray(report.error))).any():
+                arguments = (*self._fixed, *self._shared, criterion, numbers)
+                endless = np.asarray(_over_members(_is_endless, *arguments))
+            yield report, endless
 
 
 def random_policy(family: Family, key: Array, states: int, actions: int) -> tuple[Policy, Params]:
@@ -155,9 +159,8 @@ def _over_members(
         policy, params = random_policy(family, policy_key, model.num_states, model.num_actions)
         return function(model, policy, params, criterion)
 
-    return sharded_vmap(member, (None, None, None, 0), devices=devices)(
-        mdp, seed, criterion, numbers
-    )
+    mapped = sharded_vmap(member, (None, None, None, 0), devices=devices)
+    return mapped(mdp, seed, criterion, numbers)
 
 
 def _is_endless(mdp: Model, policy: Policy, params: Params, criterion: Criterion) -> Array:

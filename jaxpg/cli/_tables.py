@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxpg._display import counted
 from jaxpg.bellman._criterion import Criterion
 from jaxpg.cli import _output as output
 from jaxpg.cli._inputs import pays_nothing
@@ -28,10 +29,8 @@ def value_columns(mdp: Model, result: Any) -> dict[str, Any]:
     values = output.signed(mdp, result.values)
     if result.gain is None:
         return {"cost" if mdp.costs else "value": values}
-    return {
-        "cost per step" if mdp.costs else "gain": output.signed(mdp, result.gain),
-        "bias": values,
-    }
+    gain = output.signed(mdp, result.gain)
+    return {"cost per step" if mdp.costs else "gain": gain, "bias": values}
 
 
 def print_states(mdp: Model, numbers: Columns, actions: Columns, margins: Any = None) -> None:
@@ -112,7 +111,7 @@ def print_policy(
     numbers["regret"] = np.where(losing | np.isnan(regret), regret, 0)
     print_states(mdp, numbers, {"action": pi, "best action": comparison.best.choices})
     _print_ties(mdp, criterion, comparison.best)
-    return _print_decisions(mdp, pi, result, comparison)
+    return _print_decisions(mdp, pi, comparison)
 
 
 def print_occupancy(mdp: Model, criterion: Criterion, pi: np.ndarray, result: Any) -> None:
@@ -139,7 +138,7 @@ def print_findings(flags: Flags, mdp: Model, best: Any) -> None:
             state, action = np.argwhere(taken)[counts[taken].argmin()]
             place = f"{states_of(mdp)[state]}, {actions_of(mdp)[action]}"
             print(
-                f"\nOf {output.counted(counts.sum(), 'observation')}, the best actions rest on as "
+                f"\nOf {counted(counts.sum(), 'observation')}, the best actions rest on as "
                 f"few as {counts[state, action]:,} ({output.printable(place)}), and on a median of "
                 f"{np.median(counts[taken]):,g}.\nAn optimum that is fitted to data is optimistic, "
                 "since it favours the actions that were lucky."
@@ -150,16 +149,23 @@ def print_findings(flags: Flags, mdp: Model, best: Any) -> None:
         output.note(note)
 
 
+def note_no_optimum(flags: Flags, mdp: Model, best: Any) -> None:
+    """A policy's own results stand even where the optimum is unknown."""
+    if best and not best.ok:
+        cause = output.untrusted(flags, mdp, best.status)
+        output.note(f"there is no optimum to compare with: {cause}")
+
+
 def _print_ties(mdp: Model, criterion: Criterion, best: ActionGaps) -> None:
     tied = (best.optimal.sum(-1) > 1) & np.isfinite(best.solution.values)
     tied = np.atleast_2d(tied)[0] & ~np.asarray(mdp.terminal)
     if tied.any() and not best.is_soft:
-        print(f"\nThe best actions tie in {output.counted(tied.sum(), 'state')}.")
+        print(f"\nThe best actions tie in {counted(tied.sum(), 'state')}.")
         if isinstance(criterion, Total):
             print("Take the first in each, since other mixtures of ties may loop for ever.")
 
 
-def _print_decisions(mdp: Model, pi: np.ndarray, result: Any, comparison: RankedRegret) -> None:
+def _print_decisions(mdp: Model, pi: np.ndarray, comparison: RankedRegret) -> None:
     count, regret = len(comparison.ranking), comparison.regret.sum(-1)
     if not count:
         if not np.isnan(regret).any():

@@ -114,10 +114,7 @@ def _report(flags: VerifyFlags, batch: Batch, shares: list[Any]) -> dict[str, An
     pairs = list(zip(batch.criteria, each, strict=True))
     rows = [{"criterion": repr(criterion), **tally.summary()} for criterion, tally in pairs]
     if any(row["no_gradient"] == row["checked"] for row in rows):
-        raise ValueError(
-            "the total is infinite or does not exist, so it has no gradient to check: "
-            f"{output.ENDLESS}; {output.ENDLESS_REMEDY}."
-        )
+        raise ValueError(f"{output.NO_GRADIENT} to check: {output.ENDLESS}; {output.REMEDY}.")
     return output.setting(flags, batch.models) | {
         "devices": sum(devices),
         "processes": len(shares),
