@@ -19,7 +19,7 @@ from jaxpg.cli._options import Flags, count
 
 DAY = 24 * 3600
 # Hosts may finish far apart, and by default a CPU's collective waits for half an hour.
-PATIENCE = f"--xla_cpu_collective_timeout_seconds={365 * DAY}"
+LONG_TIMEOUT = f"--xla_cpu_collective_timeout_seconds={365 * DAY}"
 
 
 @dataclass
@@ -38,7 +38,7 @@ class HostFlags(Flags):
         if self.coordinator:
             if self.process == 0:
                 _check_can_listen(self.coordinator)
-            os.environ["XLA_FLAGS"] = f"{PATIENCE} {os.environ.get('XLA_FLAGS', '')}"
+            os.environ["XLA_FLAGS"] = f"{LONG_TIMEOUT} {os.environ.get('XLA_FLAGS', '')}"
             jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
             jax.distributed.initialize(
                 self.coordinator,

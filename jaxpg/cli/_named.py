@@ -12,7 +12,7 @@ from jaxpg.io._by_state import read_distribution, read_states
 from jaxpg.io._delimited import SUFFIXES
 from jaxpg.io._labels import Labels, shown
 from jaxpg.io._numbers import parse_number
-from jaxpg.io._paths import blaming
+from jaxpg.io._paths import prefix_errors
 
 
 def whole_numbers(text: str) -> list[int] | None:
@@ -55,7 +55,7 @@ def distinct_states(states: Labels, names: list[str]) -> np.ndarray:
     return numbers
 
 
-@blaming("--initial")
+@prefix_errors("--initial")
 def chosen_start(text: str, states: Labels) -> Any:
     if (state := states.find(text)) is not None:
         return state
@@ -80,6 +80,6 @@ def _probability(text: str) -> float:
     return value
 
 
-@blaming("--terminal")
+@prefix_errors("--terminal")
 def chosen_ends(text: str, states: Labels) -> np.ndarray:
     return read_states(text, states) if is_file(text) else states.numbers(items(text))

@@ -12,7 +12,7 @@ from jaxpg.cli._options import Flags
 from jaxpg.io._archive import Archive
 from jaxpg.io._by_state import read_policy, uniform_policy, without_choice
 from jaxpg.io._labels import Labels, actions_of, listing, states_of
-from jaxpg.io._paths import blaming
+from jaxpg.io._paths import prefix_errors
 from jaxpg.models._model import Model
 from jaxpg.models._tables import policy_table
 
@@ -64,7 +64,7 @@ def _read(text: str, model: str, mdp: Model) -> np.ndarray:
         raise ValueError(
             f"--policy is {text!r}; give {FORMS}. The actions are {listing(actions.names)}."
         )
-    with blaming("--policy"):
+    with prefix_errors("--policy"):
         return _from_pairs(listed, mdp, actions)
 
 

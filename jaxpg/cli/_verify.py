@@ -32,7 +32,7 @@ ACCELERATOR_CHUNK_BYTES = 1 << 31
 # Rounding depends on the size of a chunk, so that must not depend on the devices. A multiple of
 # this many chunks spreads evenly over most hosts.
 SPREAD = 8
-HUGE = 100_000  # states, from which one check takes seconds
+SLOW_STATES = 100_000  # states, from which one check takes seconds
 MOST_DEVICES = 1024
 DEVICES_HELP = "How many to use on this host; by default all, or one for each CPU core."
 
@@ -257,4 +257,4 @@ def _default_size(models: Model | RandomModels, criterion: Criterion) -> int:
     """A power of ten that takes seconds, not hours."""
     states, actions, steps = models.num_states, models.num_actions, time_steps(criterion)
     work = states**2 * (actions * steps if steps else actions + states / 4)
-    return 1 if states > HUGE else 10 ** min(max(int(math.log10(2e8 / work)), 1), 4)
+    return 1 if states > SLOW_STATES else 10 ** min(max(int(math.log10(2e8 / work)), 1), 4)

@@ -15,7 +15,7 @@ from jaxpg._xla.promotion import with_promotion
 from jaxpg._xla.tracing import bounded_jit, traced
 from jaxpg.bellman._criterion import Criterion
 from jaxpg.control._solve import solve
-from jaxpg.critics._descent import Descent, Loss, cast_like, spoilt, start_descent
+from jaxpg.critics._descent import Descent, Loss, cast_like, start_descent, tree_nan_unless
 from jaxpg.critics._natural import fit_compatible, natural_gradient
 from jaxpg.evaluation._evaluate import analyse, evaluate
 from jaxpg.models._checks import check_count
@@ -173,7 +173,7 @@ def _run(
             partial(advance, state, drawn),
             lambda: (params, state, jnp.isfinite(objective)),
         )
-        return spoilt(params, sound), state, ok & sound, history
+        return tree_nan_unless(params, sound), state, ok & sound, history
 
     first = (params, state, jnp.array(True), blank(entry, len(kept)))
     params, state, ok, (objectives, records) = lax.fori_loop(0, steps + 1, one_pass, first)
@@ -209,7 +209,7 @@ def optimize_step(
 def _step(ascent: _Ascent, descent: Descent, params: Params, state: Any, key: Array | None) -> Step:
     objective, advance = _assess(ascent, descent, _optimum(ascent, descent), params)
     params, state, ok = advance(state, key)
-    return Step(spoilt(params, ok), state, objective, ok)
+    return Step(tree_nan_unless(params, ok), state, objective, ok)
 
 
 def _start(
@@ -245,7 +245,7 @@ def _start(
 
 def _optimum(ascent: _Ascent, descent: Descent) -> Array | None:
     """The best objective of any policy, if the optimiser needs a loss that is 0 there."""
-    if not descent.reads_level:
+    if not descent.reads_loss:
         return None
     return solve(ascent.mdp, ascent.criterion).objective.astype(ascent.mdp.rewards.dtype)
 

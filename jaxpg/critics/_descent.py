@@ -45,7 +45,7 @@ class Descent:
     """An optimiser's update as it is now, traced for one kind of loss and parameters."""
 
     update: Partial
-    reads_level: bool = field(metadata={"static": True})  # a constant added to the loss matters
+    reads_loss: bool = field(metadata={"static": True})  # a constant added to the loss matters
 
     def step(
         self, loss: Loss, state: Any, params: Params, value: Array, slope: Params, direction: Params
@@ -77,7 +77,7 @@ def start_descent(
         state = Lookahead(state, params)
     value = jax.ShapeDtypeStruct((), _dtype(params))
     update = traced(partial(_update, optimizer.update), value, loss, state, params, params, params)
-    # Leaf 0 is the value, and leaf 1 is held by the loss. A line search only compares the two.
+    # Leaf 0 is `value`, and leaf 1 belongs to `value_fn`. A line search only compares the two.
     only_searches = reads(update, 1) and not any(map(_takes_value, contents(optimizer.update)))
     return Descent(update, reads(update, 0) and not only_searches), state
 
@@ -149,7 +149,7 @@ def _dtype(params: Params) -> Any:
     return jnp.result_type(float, *jax.tree.leaves(params))
 
 
-def spoilt(tree: Any, ok: Array) -> Any:
+def tree_nan_unless(tree: Any, ok: Array) -> Any:
     return jax.tree.map(lambda leaf: leaf * nan_unless(ok, leaf.dtype), tree)
 
 

@@ -17,7 +17,7 @@ from jaxpg._xla.products import ratio
 from jaxpg._xla.promotion import jit
 from jaxpg._xla.tracing import bounded_jit, traced
 from jaxpg.bellman._criterion import Criterion, time_steps
-from jaxpg.critics._descent import Descent, Loss, spoilt, start_descent
+from jaxpg.critics._descent import Descent, Loss, start_descent, tree_nan_unless
 from jaxpg.evaluation._evaluate import Analysis, analyse
 from jaxpg.models._alignment import aligned
 from jaxpg.models._checks import as_numbers, check_count
@@ -230,7 +230,7 @@ def _fit(fit: _Fit, descent: Descent, state: Any, weights: Params, steps: int) -
     pull_back = jax.vjp(lambda w: fit.importance * fit.predict(w), weights)[1]
     residual = stationarity(pull_back, fit.targets - values, fit.targets)
     ok &= jnp.isfinite(error)
-    weights, values, residual, error = spoilt((weights, values, residual, error), ok)
+    weights, values, residual, error = tree_nan_unless((weights, values, residual, error), ok)
     return Critic(weights, values, residual, ok, error)
 
 

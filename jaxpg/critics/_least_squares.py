@@ -26,7 +26,7 @@ def solve_by_rows(
 ) -> tuple[Float[Array, " p"], Array]:
     """The shortest x that minimises Σ weights (rows·x − targets)², and the rank that it took.
 
-    Rows are made orthogonal, the weightiest first. A row depends on the earlier ones once its
+    Rows are made orthogonal, the heaviest first. A row depends on the earlier ones once its
     length falls to `negligible`, which takes no account of its weight. So a light row still
     settles a direction that no heavy row touches, where a pseudo-inverse would cut it off.
     """
@@ -54,12 +54,12 @@ def solve_by_rows(
         return (rest, basis.at[index].set(unit)), (column, equation / length**2, ~found)
 
     start = (rows, jnp.zeros((count, rows.shape[1]), rows.dtype))
-    (_, basis), (columns, equations, spare) = lax.scan(take_row, start, jnp.arange(count))
-    inverse = _invert(matmul(equations, columns.T) + jnp.diag(spare))
+    (_, basis), (columns, equations, dependent) = lax.scan(take_row, start, jnp.arange(count))
+    inverse = _invert(matmul(equations, columns.T) + jnp.diag(dependent))
     solution = matmul(inverse, matmul(equations, targets))
     # Normal equations square the condition number; one correction wins those digits back.
     solution += matmul(inverse, matmul(equations, targets - matmul(solution, columns)))
-    return matmul(solution, basis), count - spare.sum()
+    return matmul(solution, basis), count - dependent.sum()
 
 
 def least_rank(rows: Float[Array, "n p"], noise: Float[Array, " p"]) -> Array:

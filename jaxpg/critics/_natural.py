@@ -19,7 +19,7 @@ from jaxpg._xla.batching import any_member
 from jaxpg._xla.tangents import nan_unless
 from jaxpg._xla.tracing import bounded_jit
 from jaxpg.bellman._criterion import Criterion
-from jaxpg.critics._descent import spoilt
+from jaxpg.critics._descent import tree_nan_unless
 from jaxpg.critics._fitted import (
     Critic,
     centred,
@@ -103,7 +103,7 @@ def fit_compatible(
     eps = max(jnp.finfo(leaf.dtype).eps for leaf in jax.tree.leaves((params, table, targets)))
     ok = valid if closed_form else valid & (residual <= 8 * eps**0.5)
     error = jnp.sqrt(mean_square(decision_weights(analysis, visits), errors))
-    weights, values, residual, error = spoilt((weights, values, residual, error), ok)
+    weights, values, residual, error = tree_nan_unless((weights, values, residual, error), ok)
     return Critic(weights, values, residual, ok, error)
 
 

@@ -20,7 +20,7 @@ from jaxpg.io._delimited import SEPARATORS, SUFFIXES, Row, Score, Sheet, heading
 from jaxpg.io._labels import Labels, actions_of, as_number, listing, lookalike, states_of
 from jaxpg.io._memory import BYTES_PER_ENTRY, check_fits
 from jaxpg.io._numbers import numbers
-from jaxpg.io._paths import as_path, blaming, check_suffix
+from jaxpg.io._paths import as_path, check_suffix, prefix_errors
 from jaxpg.models._arguments import start_distribution, terminal_flags
 from jaxpg.models._model import Model
 from jaxpg.models._tables import policy_table
@@ -51,7 +51,7 @@ def load_policy(path: str | os.PathLike[str], mdp: Model) -> np.ndarray:
                 "choose one, or list the state in the model's terminal."
             )
     timed = pi.ndim == 3 or (pi.ndim == 2 and not is_table and pi.dtype.kind in "iu")
-    with blaming(path):
+    with prefix_errors(path):
         return policy_table(mdp, pi, steps=len(pi) if timed else None, name="the policy")
 
 
@@ -86,7 +86,7 @@ def read_distribution(path: str | os.PathLike[str], states: Labels) -> np.ndarra
     """Probabilities `[S]`, from the columns state and probability, or one number for each state."""
     source = _open(path, _counting(HEADINGS["state"] | _START, states))
     start = source if isinstance(source, np.ndarray) else _listed_start(source, states)
-    with blaming(path):
+    with prefix_errors(path):
         return start_distribution(start, (), states.count, np.dtype(float))
 
 
@@ -94,7 +94,7 @@ def read_states(path: str | os.PathLike[str], states: Labels) -> np.ndarray:
     """State numbers in order, from a list, or from the column state and perhaps flags terminal."""
     source = _open(path, _counting(HEADINGS["state"] | _TERMINAL, states), separators="\t;,")
     if isinstance(source, np.ndarray):
-        with blaming(path):
+        with prefix_errors(path):
             return np.flatnonzero(terminal_flags(source, (), states.count))
     source.read()
     state, other = state_column(source, HEADINGS["state"]), source.find(_TERMINAL)

@@ -250,7 +250,7 @@ def _has_padded_numbers(data: bytes) -> bool:
 
 
 def _are_plain(columns: list[np.ndarray], is_sure: bool) -> bool:
-    """Whether all are numbers. Unless their decimal mark is sure, one like 0,5 must show it."""
+    """Whether all are numbers. If the decimal mark was guessed, one like 0,5 must confirm it."""
     if any(x.dtype.kind not in "if" or np.isnan(x).any() for x in columns):
         return False
     floats = [abs(x) for x in columns if x.dtype.kind == "f" and not is_sure]

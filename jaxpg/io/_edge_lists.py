@@ -20,7 +20,7 @@ from jaxpg.io._labels import Labels, listing, loosely, named_ends, named_start, 
 from jaxpg.io._layouts import Columns, read_layout
 from jaxpg.io._mistakes import NORMALIZE, RowSums, check_spelling, same_spellings
 from jaxpg.io._numbers import numbers
-from jaxpg.io._paths import blaming
+from jaxpg.io._paths import prefix_errors
 from jaxpg.models._arguments import CHOOSE, start_distribution, unclear_rewards, with_end_name
 from jaxpg.models._model import Edges, Model
 
@@ -64,7 +64,7 @@ def read_table(
     _select_outcome(sheet, outcome)
     edges, states, actions = _edges(sheet, columns, decimal, normalize)
     done = _done(sheet, columns)
-    with blaming(path):
+    with prefix_errors(path):
         check_room(edges, (states.count, actions.count))
         start = start_distribution(named_start(initial, states), (), states.count, np.dtype(float))
         listed, starts = named_ends(terminal, states), (start > 0) & (initial is not None)
@@ -95,7 +95,7 @@ def read_table(
             )
         names = with_end_name(names) if names and len(ends) > len(names) else names
     shape = (len(ends), actions.count)
-    with blaming(path):
+    with prefix_errors(path):
         mdp = assemble(
             with_reward_table(_merged(edges) if counts is not None else edges, shape),
             shape,

@@ -44,7 +44,7 @@ def _free_in_groups() -> Iterator[int]:
             with suppress(OSError, ValueError):
                 free = int((group / limit).read_text()) - int((group / use).read_text())
                 parts = dict(map(str.split, (group / "memory.stat").read_text().splitlines()))
-                # Cached files count as used, but give way.
+                # The page cache counts as used, but can be reclaimed.
                 yield free + sum(int(parts.get(f"{prefix}{x}active_file", 0)) for x in ("", "in"))
 
 

@@ -35,30 +35,30 @@ def check_spelling(
     left, entered = (
         np.bincount(x, edges.probability, states.count) > 0 for x in (edges.state, edges.successor)
     )
-    unleft, unentered = ~left & ~ends, left & ~entered & ~starts & ~ends
+    dead_ends, unreached = ~left & ~ends, left & ~entered & ~starts & ~ends
     notes = []
-    if unleft.any():
+    if dead_ends.any():
         notes.append(
             "taken as terminal, since no row leads on or pays there: "
-            f"{states.listed(unleft)}. If that is meant, list them in "
+            f"{states.listed(dead_ends)}. If that is meant, list them in "
             "terminal (--terminal in a command); if not, look for a misspelling or missing rows"
         )
-    if states.given is None or not (unleft | unentered).any() or all(map(_PLAIN, states.given)):
+    if states.given is None or not (dead_ends | unreached).any() or all(map(_PLAIN, states.given)):
         return notes
     keys = [*map(spelling, states.names)]
     in_order = np.argsort(1 * ends + 2 * left + (left & entered), kind="stable").tolist()
     likeliest = {keys[state]: state for state in in_order}
     twins = np.array([likeliest[key] for key in keys])
-    twins[~(unleft | unentered) | (twins == np.arange(len(twins)))] = -1
+    twins[~(dead_ends | unreached) | (twins == np.arange(len(twins)))] = -1
     by_numbers: dict[tuple[str, ...], list[int]] = defaultdict(list)
     for state in in_order:
         by_numbers[digits(keys[state])].append(state)
     groups = [group for group in by_numbers.values() if len(group) > 1]
-    near = {x: y for group in groups for x, y in _one_letter_apart(keys, group, unleft).items()}
+    near = {x: y for group in groups for x, y in _one_letter_apart(keys, group, dead_ends).items()}
     if len(near) <= _MOST_MISSPELT:
         twins[[*near]] = [*near.values()]
     _refuse_twins(sheet, edges, states, twins, left)
-    for odd, how in ((unleft, "left"), (unentered, "entered")):
+    for odd, how in ((dead_ends, "left"), (unreached, "entered")):
         for state in np.flatnonzero(odd)[:_MOST_MISSPELT].tolist():
             group = by_numbers[digits(keys[state])]
             usual = [states.names[i] for i in group if left[i] and entered[i]]

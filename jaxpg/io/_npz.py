@@ -15,7 +15,7 @@ from jaxpg.io._archive import Archive
 from jaxpg.io._assembly import with_absorbing_terminal
 from jaxpg.io._labels import Labels, named_ends, named_start
 from jaxpg.io._memory import BYTES_PER_ENTRY, check_fits
-from jaxpg.io._paths import blaming
+from jaxpg.io._paths import prefix_errors
 from jaxpg.models._arguments import terminal_flags
 from jaxpg.models._mdp import MDP
 from jaxpg.models._model import Model
@@ -57,7 +57,7 @@ def read_npz(path: Path, terminal_rewards: Any = None, **options: Any) -> Model:
     names = _array_names(archive, options)
     arrays = dict(zip(names, archive.read(*names.values()), strict=True))
     values = {name: value for name, value in options.items() if not isinstance(value, str)}
-    with blaming(path):
+    with prefix_errors(path):
         mdp = _build(arrays, values | labels | {"terminal_rewards": terminal_rewards})
     if not version:
         return with_absorbing_terminal(mdp)
@@ -122,7 +122,7 @@ def _with_state_numbers(archive: Archive, options: dict[str, Any], names: Any) -
         is_array = isinstance(given, str) and archive.find(given) and given not in (names or ())
         if callable(given) or (names and given is not None and not is_array):
             states = Labels("state", names, len(names) if names else _num_states(archive, options))
-            with blaming(archive.path):
+            with prefix_errors(archive.path):
                 numbered[argument] = convert(given, states)
     return numbered
 

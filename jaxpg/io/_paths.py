@@ -25,7 +25,7 @@ def check_suffix(path: Path, known: Collection[str]) -> str:
 
 
 @contextmanager
-def blaming(path: Any) -> Iterator[None]:
+def prefix_errors(path: Any) -> Iterator[None]:
     """Put the name of a file in front of any complaint about what it holds."""
     try:
         yield

@@ -10,7 +10,7 @@ from jaxpg.models._model import Model
 
 
 def _draw(random: np.random.Generator, cumulative: np.ndarray) -> int:
-    """The first sum to reach a positive level, which an empty outcome never is."""
+    """Inverse transform sampling with u in (0, 1], which never draws a probability of 0."""
     return int(cumulative.searchsorted((1 - random.random()) * cumulative[-1]))
 
 

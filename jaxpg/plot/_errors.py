@@ -18,14 +18,13 @@ from jaxpg.plot._figures import (
     legend,
     panels,
     readable,
-    with_faults,
+    with_nan_count,
 )
 from jaxpg.sampling._audit import stacked
 from jaxpg.theorem._verify import Verification, check_like
 
-MOST_POINTS = 4000
-
 SIZE = (5.6, 3.8)
+MOST_POINTS = 4000
 MOST_STEPS = 2000
 MOST_GROUPS = 200
 
@@ -52,17 +51,17 @@ def agreement(
             "give what verify returns, or a list of those."
         )
     by_field = zip(*map(_entries, reports), strict=True)
-    exact, candidate, misses, suspect = map(np.concatenate, by_field)
+    exact, candidate, deviations, suspect = map(np.concatenate, by_field)
     errors, tolerances, passed, conclusive = (
         np.concatenate([floats(field, getattr(report, field)).ravel() for report in reports])
         for field in ("error", "tolerance", "passed", "conclusive")
     )
     figure, (left, right) = panels(axes, 2, (4.2, 3.6))
-    _scatter(left, exact, candidate, misses, suspect)
+    _scatter(left, exact, candidate, deviations, suspect)
     left.set_xlabel("autodiff")
     left.set_ylabel(readable(label), **LITERAL)
     single = errors.size == 1
-    _histogram(right, misses if single else errors, tolerances)
+    _histogram(right, deviations if single else errors, tolerances)
     right.set_ylabel("entries" if single else "checks")
     verdict = f"{passed.sum():,.0f} of {passed.size:,} passed"
     unsure = np.sum((passed > 0) & (conclusive == 0))
@@ -81,13 +80,17 @@ def _entries(report: Verification) -> tuple[np.ndarray, ...]:
         # The report's own scale, which allows for a gradient that is zero but for rounding.
         worst = np.fmax.reduce(gaps, axis=1, keepdims=True)
         error = floats("verification.error", report.error).reshape(-1, 1)
-        misses = np.where(gaps == 0, 0, gaps / worst * error)
+        deviations = np.where(gaps == 0, 0, gaps / worst * error)
     suspect = np.broadcast_to(failed.reshape(-1, 1), exact.shape)
-    return tuple(part.ravel() for part in (exact, candidate, misses, suspect))
+    return tuple(part.ravel() for part in (exact, candidate, deviations, suspect))
 
 
 def _scatter(
-    panel: Any, exact: np.ndarray, candidate: np.ndarray, misses: np.ndarray, suspect: np.ndarray
+    panel: Any,
+    exact: np.ndarray,
+    candidate: np.ndarray,
+    deviations: np.ndarray,
+    suspect: np.ndarray,
 ) -> None:
     finite = np.isfinite(exact) & np.isfinite(candidate)
     entries = []
@@ -95,7 +98,7 @@ def _scatter(
         shown = np.flatnonzero(group & finite)
         if len(shown) > MOST_POINTS:
             half = MOST_POINTS // 2
-            worst = shown[np.argpartition(misses[shown], -half)[-half:]]
+            worst = shown[np.argpartition(deviations[shown], -half)[-half:]]
             shown = np.union1d(worst, np.random.default_rng(0).choice(shown, half))
         if len(shown):
             size = 5 if exact.size < 500 else 2.5
@@ -103,7 +106,7 @@ def _scatter(
             entries.append((dots, text))
     equal = panel.axline((0, 0), slope=1, color="0.6", linewidth=0.8, zorder=1)
     legend(panel, [(equal, "equal"), *entries], loc="upper left")
-    panel.set_title(with_faults("entries of the gradient", finite))
+    panel.set_title(with_nan_count("entries of the gradient", finite))
 
 
 def _histogram(panel: Any, errors: np.ndarray, tolerances: np.ndarray) -> None:
@@ -117,7 +120,7 @@ def _histogram(panel: Any, errors: np.ndarray, tolerances: np.ndarray) -> None:
     panel.set(xscale="log", yscale="log", xlim=bins[[0, -1]], ylim=(0.5, 8 * max(finite.size, 2)))
     bars = panel.stairs(np.histogram(positive, bins)[0], bins, fill=True, baseline=0.5)
     zeros = errors.size - positive.size
-    entries = [(bars, with_faults(f"error, {zeros:,} exactly 0" if zeros else "error", finite))]
+    entries = [(bars, with_nan_count(f"error, {zeros:,} exactly 0" if zeros else "error", finite))]
     if tolerances.size == 1:
         entries.append((panel.axvline(tolerances[0], color="0.3", linestyle="--"), "tolerance"))
     elif tolerances.size:
@@ -154,7 +157,7 @@ def convergence(
     figure, (panel,) = panels(axes, 1, SIZE)
     entries, floors = [], []
     for label, (times, gaps, rounding, excess) in curves:
-        text = with_faults(label, np.isfinite(gaps).all(1))
+        text = with_nan_count(label, np.isfinite(gaps).all(1))
         if excess:
             text = f"{text} exceeds the optimum by {excess:.2g}".strip()
         if (gaps <= rounding).any():
@@ -192,9 +195,11 @@ def estimator_error(gradients: Any, exact: Any, *, axes: Any = None) -> Figure:
     entries, starts = [], []
     for label, samples in rows:
         sizes = np.unique(np.geomspace(1, len(samples), 30).round().astype(int))
-        misses = (samples - target) / (length or 1)
-        spread = np.concatenate([_spread(_group_errors(misses, size)) for size in sizes], axis=1)
-        text = with_faults(label, np.isfinite(samples).all(1))
+        deviations = (samples - target) / (length or 1)
+        spread = np.concatenate(
+            [_spread(_group_errors(deviations, size)) for size in sizes], axis=1
+        )
+        text = with_nan_count(label, np.isfinite(samples).all(1))
         entries.append((_band(panel, sizes, *spread), text))
         starts.append(spread[1, 0])
     height = min((start for start in starts if np.isfinite(start)), default=1) / 2
@@ -244,11 +249,11 @@ def _samples(name: str, tree: Any, exact: Any) -> np.ndarray:
     return np.hstack([floats(name, leaf) for leaf in stacked(name, tree, exact)])
 
 
-def _group_errors(misses: np.ndarray, size: int) -> np.ndarray:
+def _group_errors(deviations: np.ndarray, size: int) -> np.ndarray:
     """The length of the mean of each separate group of `size` rows, as a column."""
-    groups = min(len(misses) // size, MOST_GROUPS)
+    groups = min(len(deviations) // size, MOST_GROUPS)
     with np.errstate(invalid="ignore", over="ignore"):
-        means = misses[: groups * size].reshape(groups, size, -1).mean(1)
+        means = deviations[: groups * size].reshape(groups, size, -1).mean(1)
         errors = np.linalg.norm(means, axis=1, keepdims=True)
     return np.where(np.isnan(errors), np.inf, np.maximum(errors, np.finfo(float).eps))
 

@@ -65,7 +65,7 @@ def legend(panel: Any, entries: Sequence[tuple[Any, str]], **options: Any) -> No
             text.set(**LITERAL)
 
 
-def with_faults(label: str, finite: np.ndarray) -> str:
+def with_nan_count(label: str, finite: np.ndarray) -> str:
     """`label`, saying how much could not be drawn."""
     if finite.all():
         return label
@@ -141,7 +141,7 @@ def decisions(policy: Any, count: int, actions: int | None, mdp: Any) -> np.ndar
     return allowed / np.where(mass > 0, mass, 1)
 
 
-def worth(mdp: Any, label: str | None = None) -> tuple[str, int]:
+def value_title(mdp: Any, label: str | None = None) -> tuple[str, int]:
     """What to call a model's values, and the sign that turns them into that."""
     usual, sign = ("cost", -1) if mdp is not None and mdp.costs else ("value", 1)
     return usual if label is None else readable(label), sign

@@ -17,8 +17,8 @@ from jaxpg.plot._figures import (
     drawable,
     panels,
     readable,
-    with_faults,
-    worth,
+    value_title,
+    with_nan_count,
 )
 
 LETTERS = {"U": (-1, 0), "R": (0, 1), "D": (1, 0), "L": (0, -1), ".": (0, 0)}
@@ -62,7 +62,7 @@ def grid(
     count = cells if mdp is None else mdp.num_states
     drawings: list[tuple[Any, ...]] = []
     if values is not None:
-        title, sign = worth(mdp, label)
+        title, sign = value_title(mdp, label)
         drawings.append((_heat, sign * by_state("values", values, count, mdp), title, "viridis"))
     if policy is not None:
         steps = _moves(moves, mdp, rows, columns)
@@ -128,7 +128,7 @@ def _observed_moves(mdp: Model, rows: int, columns: int) -> np.ndarray:
 def _heat(panel: Any, numbers: np.ndarray, title: str, colours: str) -> None:
     image = panel.imshow(drawable(numbers), cmap=colours, origin="upper")
     panel.set_facecolor("0.85")
-    panel.set_title(with_faults(title, np.isfinite(numbers)), fontsize="medium", **LITERAL)
+    panel.set_title(with_nan_count(title, np.isfinite(numbers)), fontsize="medium", **LITERAL)
     finite = numbers[np.isfinite(numbers)]
     too_close = finite.size and 0 < np.ptp(finite) < 0.02 * abs(finite).max()  # for three digits
     if too_close or max(numbers.shape) > MOST_NUMBERS:
@@ -172,7 +172,7 @@ def _arrows(panel: Any, table: np.ndarray, moves: np.ndarray, names: Sequence[An
         panel.hlines(np.arange(rows - 1) + 0.5, -0.5, columns - 0.5, color="0.85", linewidth=0.6)
         panel.vlines(np.arange(columns - 1) + 0.5, -0.5, rows - 0.5, color="0.85", linewidth=0.6)
     title = "policy" if stride == 1 else f"policy, one cell in {stride} each way"
-    panel.set_title(with_faults(title, np.isfinite(table).all(-1)), fontsize="medium")
+    panel.set_title(with_nan_count(title, np.isfinite(table).all(-1)), fontsize="medium")
     panel.set_xlabel(_key(moves, names), fontsize="small", **LITERAL)
 
 

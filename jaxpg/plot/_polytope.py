@@ -20,8 +20,8 @@ from jaxpg.plot._figures import (
     panels,
     probabilities,
     readable,
-    with_faults,
-    worth,
+    value_title,
+    with_nan_count,
 )
 
 MOST_ACTIONS = 100
@@ -56,7 +56,7 @@ def polytope(mdp: Model, criterion: Discounted, paths: Any = None, *, axes: Any 
     first, second = (np.eye(mdp.num_actions)[allowed] for allowed in np.asarray(mdp.mask))
     pure = np.stack(np.broadcast_arrays(first[:, None], second), axis=2)
     corners, *walks = _evaluated(mdp, criterion, [pure, *tables])
-    title, sign = worth(mdp)
+    title, sign = value_title(mdp)
     figure, (panel,) = panels(axes, 1, (4.8, 4.2))
     x, y, slack = _region(mdp, float(criterion.gamma), corners.reshape(-1, 2))
     if slack.max() > 0:
@@ -70,7 +70,7 @@ def polytope(mdp: Model, criterion: Discounted, paths: Any = None, *, axes: Any 
         lines = panel.plot(*sign * runs.T, marker="." if runs.shape[1] <= 200 else "", **style)
         panel.plot(*sign * runs[:, 0].T, "o", color=f"C{index}", markerfacecolor="white", zorder=3)
         panel.plot(*sign * runs[:, -1].T, "s", color=f"C{index}", markersize=5, zorder=3)
-        entries.append((lines[0], with_faults(label, np.isfinite(runs).all((1, 2)))))
+        entries.append((lines[0], with_nan_count(label, np.isfinite(runs).all((1, 2)))))
     (star,) = panel.plot(*sign * corners.max((0, 1)), "k*", markersize=11, zorder=4)
     legend(panel, [*entries, (star, "optimum")], loc="best")
     for axis, name in zip((panel.xaxis, panel.yaxis), mdp.state_names or (0, 1), strict=True):

@@ -19,8 +19,8 @@ from jaxpg.plot._figures import (
     legend,
     panels,
     readable,
-    with_faults,
-    worth,
+    value_title,
+    with_nan_count,
 )
 
 MOST_BARS = 40
@@ -58,7 +58,7 @@ def states(
     series, choices = (_bars, _table) if few else (_profile, _strip)
     drawings = []
     if values is not None:
-        title, sign = worth(mdp, label)
+        title, sign = value_title(mdp, label)
         drawings.append(partial(series, _series("values", values, count, mdp, sign), title))
     if policy is not None:
         table = decisions(policy, count, None if mdp is None else mdp.num_actions, mdp)
@@ -131,7 +131,7 @@ def _profile(series: list[tuple[str, np.ndarray]], title: str, panel: Any) -> No
     entries = []
     for label, numbers in series:
         (dots,) = panel.plot(drawable(numbers), **_dots(len(numbers)))
-        entries.append((dots, with_faults(label, np.isfinite(numbers))))
+        entries.append((dots, with_nan_count(label, np.isfinite(numbers))))
     panel.set_ylabel(title, **LITERAL)
     legend(panel, entries, loc="lower right", bbox_to_anchor=(1, 1), ncols=3, markerscale=3)
 
@@ -145,7 +145,7 @@ def _table(table: np.ndarray, actions: Sequence[str] | None, panel: Any) -> None
             style = {"ha": "center", "va": "center", "color": "white" if chance > 0.6 else "black"}
             panel.text(action, state, f"{chance:.0%}", size="small", **style)
     _name_ticks(panel.xaxis, actions, table.shape[1], MOST_TICKS)
-    panel.set_title(with_faults("policy", np.isfinite(table).all(1)), fontsize="medium")
+    panel.set_title(with_nan_count("policy", np.isfinite(table).all(1)), fontsize="medium")
     panel.set_xlabel("action")
     panel.grid(False)
 
@@ -164,7 +164,7 @@ def _strip(table: np.ndarray, actions: Sequence[str] | None, panel: Any) -> None
         panel.figure.colorbar(image, cax=panel.inset_axes((1.01, 0, 0.02, 1)), label="probability")
         panel.grid(False)
     _name_ticks(panel.yaxis, actions, table.shape[1], MOST_TICKS)
-    panel.set_ylabel(with_faults("action", known))
+    panel.set_ylabel(with_nan_count("action", known))
 
 
 def _dots(count: int) -> dict[str, Any]:

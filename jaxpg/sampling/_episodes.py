@@ -14,7 +14,7 @@ from jaxpg.sampling._rollouts import simulator, sum_tree
 from jaxpg.sampling._setting import Setting
 
 BLOCK = 16  # steps between updates of the whole tables
-FLOOR = 1e-3  # a step with a smaller weight is taken by chance, and then given this weight
+FLOOR = 1e-3  # Russian roulette: a step of weight w < FLOOR gets FLOOR, with probability w / FLOOR
 LONGEST = 10**7  # an episode that would need more steps gives NaN
 TOGETHER = 1024  # episodes that run side by side
 
@@ -56,7 +56,7 @@ def episode_sampler(setting: Setting, window: int | None = None) -> Callable[[Ar
         shares = jnp.where(renewals.any(), course.visits * renewals, setting.mdp.initial)
         start, scale, limit = sum_tree(shares), shares.sum(), window  # type: ignore[assignment]
     decay = lam if discounted else gamma * lam
-    log_fade = jnp.maximum(jnp.log1p(-setting.one_minus_gamma), -1e4) * discounted
+    log_gamma = jnp.maximum(jnp.log1p(-setting.one_minus_gamma), -1e4) * discounted
     # Undiscounted returns all close with the cycle, which changes them by the same constant.
     tail = jnp.where((gamma * lam == 1) & (window is None), 0, gamma * lam)
     log_tail = jnp.maximum(jnp.log(tail), -1e4)
@@ -64,21 +64,21 @@ def episode_sampler(setting: Setting, window: int | None = None) -> Callable[[Ar
     if course.visits is not None:
         ok &= course.visits.sum() <= LONGEST
     elif limit is None:
-        ok &= course.ended.any() | (jnp.log(FLOOR) >= log_fade * LONGEST)
+        ok &= course.ended.any() | (jnp.log(FLOOR) >= log_gamma * LONGEST)
     timed, cycles = len(setting.pi) > 1, course.renewals is not None
     block = limit if limit and (timed or limit < BLOCK) else BLOCK
     zeros = jnp.zeros(setting.pi.size, dtype)
 
     def size(time: Array, overtime: Array) -> Array:
-        return jnp.exp((time - overtime) * log_fade + overtime * log_tail)
+        return jnp.exp((time - overtime) * log_gamma + overtime * log_tail)
 
     def begin(key: Array) -> tuple[Array, Array, _Walk]:
         first_key, key = jax.random.split(key)
-        place, luck = jax.random.uniform(first_key, (2,), dtype)
+        place, roulette = jax.random.uniform(first_key, (2,), dtype)
         state = start.draw(place)
-        return key, luck, _Walk(state, jnp.int32(0), ok & ~course.ended[state])
+        return key, roulette, _Walk(state, jnp.int32(0), ok & ~course.ended[state])
 
-    def run_block(first: Array, key: Array, luck: Array, walk: _Walk) -> tuple[_Walk, _Steps]:
+    def run_block(first: Array, key: Array, roulette: Array, walk: _Walk) -> tuple[_Walk, _Steps]:
         def step(walk: _Walk, inputs: tuple[Array, ...]) -> tuple[_Walk, tuple]:
             (state, overtime, alive), (time, *uniforms) = walk, inputs
             action, reward, successor = model.step(uniforms, time, state)
@@ -96,7 +96,7 @@ def episode_sampler(setting: Setting, window: int | None = None) -> Callable[[Ar
             entry = jnp.where(alive & (overtime == 0), entry, setting.pi.size)
             if cycles:
                 overtime += (overtime > 0) | look_up(renewals, successor)
-            goes_on = ~last if limit else size(time + 1, overtime) > FLOOR * luck
+            goes_on = ~last if limit else size(time + 1, overtime) > FLOOR * roulette
             walk = _Walk(successor, overtime, alive & goes_on & ~look_up(course.ended, successor))
             signal, link = jnp.where(alive, weight * signal, 0), jnp.where(overtime > 0, 1, decay)
             return walk, (entry, weight, signal, link)
@@ -116,12 +116,12 @@ def episode_sampler(setting: Setting, window: int | None = None) -> Callable[[Ar
         """Totals in flattened tables, which the episodes share. Only the traces are their own."""
         # Without cycles there is no overtime, so all share the weight of each step.
         axes: Any = _Walk(0, 0 if cycles else None, 0)  # type: ignore[arg-type]
-        keys, luck, walks = jax.vmap(begin, out_axes=(0, 0, axes))(keys)
+        keys, roulette, walks = jax.vmap(begin, out_axes=(0, 0, axes))(keys)
         run = jax.vmap(run_block, (None, 0, 0, axes), (axes, 1))
 
         def add_block(carry: tuple[Any, ...]) -> tuple[Any, ...]:
             time, walks, credit, visits, traces = carry
-            walks, (entries, weights, returns, reach) = run(time, keys, luck, walks)
+            walks, (entries, weights, returns, reach) = run(time, keys, roulette, walks)
             # Adding each step straight to a long run's total would round it away.
             credit += _add(zeros, entries, returns)
             visits += _add(zeros, entries, weights)

@@ -13,7 +13,7 @@ from jaxtyping import Array
 from jaxpg._xla.promotion import jit
 from jaxpg._xla.tracing import bounded_jit, traced
 from jaxpg.bellman._criterion import Criterion
-from jaxpg.critics._descent import Loss, spoilt, start_descent
+from jaxpg.critics._descent import Loss, start_descent, tree_nan_unless
 from jaxpg.models._checks import check_count
 from jaxpg.models._model import Model
 from jaxpg.sampling._episodes import episode_sampler
@@ -175,7 +175,7 @@ def _learn(
     zeros = jnp.zeros(mdp.num_states, setting.dtype)
     carry = (*start, zeros, zeros, jnp.array(True))
     (weights, *_, ok), _ = lax.scan(step, carry, jax.random.split(key, steps))
-    return LearntCritic._make((*spoilt((weights, critic(weights)), ok), ok))
+    return LearntCritic._make((*tree_nan_unless((weights, critic(weights)), ok), ok))
 
 
 def _loss(mdp: Model, critic: Partial, visits: Array, credit: Array, weights: Params) -> Array:

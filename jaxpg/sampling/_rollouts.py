@@ -98,7 +98,7 @@ def _rollout(
 
 
 class SumTree(NamedTuple):
-    """Distributions along the last axis, halved again and again. A draw costs log K steps."""
+    """A binary tree of partial sums for each distribution on the last axis. A draw costs log K."""
 
     levels: list[Array]  # from the root down: the share of the total in each node's left half
     total: Array
@@ -137,7 +137,7 @@ class SumTree(NamedTuple):
 
 
 def sum_tree(masses: Array) -> SumTree:
-    """No rounding can lead a draw into an empty half: on the left it is 0, on the right barred."""
+    """No rounding leads a draw into an empty half: the threshold is then 0 or infinite."""
     masses, width, levels = lax.stop_gradient(masses), _leaf_width(masses), []
     leaves = 1 << ((masses.shape[-1] - 1) // width).bit_length()
 

@@ -1,7 +1,7 @@
 """A test that samples have a given mean, from moments gathered in bounded memory.
 
 The statistic is the squared distance between the means. Its law is a weighted sum of χ², matched
-in three moments. Heavy tails make the estimated covariance unsteady, so they widen that law as a
+in three moments. Heavy tails make the estimated covariance uncertain, so they widen that law as a
 small sample widens Student's t. Skewed samples understate their variance just when their mean
 falls short, so it is taken to grow on the way to the target, as in Wilson's interval.
 """
@@ -100,8 +100,8 @@ def gather(draw: Callable[[Array], Array], samples: int, width: int, ignored: Ar
     covariance = (products - samples * jnp.outer(offset, offset)) / spare
     skew = (third - second * offset) / spare - 2 * matmul(covariance, across(offset))
     variance = jnp.maximum(spread - samples * (shift**2).sum(), 0) / spare * unit**2
-    unsteadiness = fourth / jnp.where(second > 0, second, 1) ** 2 - 1 / samples
-    freedom = jnp.minimum(2 / jnp.maximum(unsteadiness, 1e-3), spare)  # Satterthwaite's
+    kurtosis_term = fourth / jnp.where(second > 0, second, 1) ** 2 - 1 / samples
+    freedom = jnp.minimum(2 / jnp.maximum(kurtosis_term, 1e-3), spare)  # Satterthwaite's
     count = jnp.asarray(samples, zeros.dtype)
     return Moments(centre + unit * shift, variance, unit, covariance, skew, freedom, count)
 
@@ -112,7 +112,7 @@ def compare(moments: Moments, target: Array, up_to_scale: Array | bool, alpha: f
     mean, target = sketched(moments.mean / moments.unit), sketched(target / moments.unit)
     noise, direction = moments.covariance / moments.samples, unit_vector(target)
     length, found = jnp.linalg.norm(target), (mean * direction).sum()
-    doubt = jnp.sqrt(jnp.maximum((direction * matmul(noise, direction)).sum(), 0))
+    standard_error = jnp.sqrt(jnp.maximum((direction * matmul(noise, direction)).sum(), 0))
     fitted = jnp.where(up_to_scale, jnp.maximum(found, 0), length)
     along = jnp.where(up_to_scale & (found > 0), direction, 0)
     across = jnp.eye(len(mean), dtype=mean.dtype) - jnp.outer(along, along)
@@ -129,7 +129,7 @@ def compare(moments: Moments, target: Array, up_to_scale: Array | bool, alpha: f
         share = moments.freedom / (moments.freedom + spread * ratio)
         return betainc(moments.freedom / 2, spread / 2, share)
 
-    # Two noises that the covariance lacks, each in one direction, take their part of the distance.
+    # Skew and rare returns each add variance in one direction; subtract it from the distance².
     shortfall, z = fitted * direction - mean, -ndtri(alpha / 2).astype(mean.dtype)
     skew = matmul(across, moments.skew) / moments.samples**2
     # How far one typical jump moves the mean. Only rounding could put that beyond the noise.
@@ -149,7 +149,7 @@ def compare(moments: Moments, target: Array, up_to_scale: Array | bool, alpha: f
     reach = half + jnp.hypot(half, critical * jnp.sqrt(total))  # solves d² − 2·half·d = critical²
     # Nine times in ten, noise takes less than 1.28 of its largest deviation from a bias.
     detectable = reach + 1.28 * third ** (1 / 6) * jnp.sqrt(total) + rounding
-    size = jnp.where(up_to_scale, jnp.maximum(found - 4 * doubt, 0), length)
+    size = jnp.where(up_to_scale, jnp.maximum(found - 4 * standard_error, 0), length)
     detectable = jnp.hypot(detectable / size, (z + 1.28) * relative)
     # Samples that are all zero may simply not have met a reward yet.
     informative = (moments.samples >= FEWEST) & (rounding != 0)

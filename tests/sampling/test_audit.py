@@ -66,5 +66,9 @@ def test_samples_that_differ_only_by_rounding_hide_no_bias():
 def test_bad_samples_are_refused():
     with pytest.raises(ValueError, match="leading axis"):
         audit_samples(np.ones((5, 3)), np.ones(2))
+    with pytest.raises(ValueError, match=r"shapes \[\(5,\), \(4,\)\]; .*leading axis"):
+        audit_samples({"a": np.ones(5), "b": np.ones(4)}, {"a": 1.0, "b": 1.0})
+    with pytest.raises(ValueError, match="not a pytree like exact"):
+        audit_samples([{"b": 1.0}], {"a": 1.0})
     with pytest.raises(ValueError, match="sample 1, entry 0"):
         audit_samples(np.array([[1.0], [np.nan]]), np.ones(1))
