@@ -22,8 +22,6 @@ __all__ = ["Case", "assert_unbiased", "discount_case", "off_by_one_case", "trunc
 DISCOUNT = "missing γᵗ"
 TRUNCATION = "truncation treated as termination"
 OFF_BY_ONE = "returns off by one step"
-SIGN = "wrong sign"
-SCALE = "wrong scale"
 
 
 def assert_unbiased(
@@ -122,12 +120,12 @@ def _explanations(
     """The shortest combinations of mistakes whose exact mean the samples do not contradict."""
     found = []
     for mistakes, mean in _mistaken_means(problem, max_steps):
-        for sign, signs in ((1, []), (-1, [SIGN])):
+        for sign, signs in ((1, []), (-1, ["wrong sign"])):
             if compare(moments, sign * mean, up_to_scale, alpha).p_value >= alpha:
                 found.append(mistakes + signs)
             scaled = compare(moments, sign * mean, True, alpha)
             if scaled.p_value >= alpha and scaled.detectable < 1:
-                found.append([*mistakes, *signs, f"{SCALE} (by {scaled.scale:.3g})"])
+                found.append([*mistakes, *signs, f"wrong scale (by {scaled.scale:.3g})"])
     fewest = min(map(len, filter(None, found)), default=0)
     return list(dict.fromkeys(" and ".join(names) for names in found if len(names) == fewest > 0))
 

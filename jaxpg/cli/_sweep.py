@@ -72,7 +72,7 @@ class Sweep:
         self._criteria = jax.device_put(batch.criteria, everywhere)
         numbers = np.zeros(batch.chunk * len(devices), np.uint32)
         self._programs = [
-            _over_members.lower(verify, *self._fixed, *self._shared, criterion, numbers).compile()
+            _over_members.lower(verify, self._fixed, self._shared, criterion, numbers).compile()
             for criterion in self._criteria
         ]
 
@@ -106,14 +106,14 @@ class Sweep:
             chosen = np.array(starts[index : index + width])
             numbers = (np.resize(chosen, (width, 1)) + np.arange(chunk)).ravel().astype(np.uint32)
             pairs = zip(self._programs, self._criteria, strict=True)
-            reports = [program(*self._shared, criterion, numbers) for program, criterion in pairs]
+            reports = [program(self._shared, criterion, numbers) for program, criterion in pairs]
             yield numbers, np.arange(len(numbers)) < len(chosen) * chunk, reports
 
     def _with_endless(self, numbers: np.ndarray, reports: list[Any]) -> Iterator[tuple[Any, Any]]:
         """Each report, and which of its members have no finite objective to differentiate."""
         for report, criterion in zip(reports, self._criteria, strict=True):
             if (endless := np.isnan(np.asarray(report.error))).any():
-                arguments = (*self._fixed, *self._shared, criterion, numbers)
+                arguments = (self._fixed, self._shared, criterion, numbers)
                 endless = np.asarray(_over_members(_is_endless, *arguments))
             yield report, endless
 
@@ -140,18 +140,12 @@ def random_policy(family: Family, key: Array, states: int, actions: int) -> tupl
             return policy, policies.mlp_params(key, FEATURES, actions, hidden=16)
 
 
-@jax.jit(static_argnames=("function", "random", "family", "devices"))
+@jax.jit(static_argnames=("function", "fixed"))
 def _over_members(
-    function: Callable[..., Any],
-    random: Any,
-    family: Family,
-    devices: tuple[Any, ...],
-    mdp: Model | None,
-    seed: Array,
-    criterion: Criterion,
-    numbers: Array,
+    function: Callable[..., Any], fixed: tuple, shared: tuple, criterion: Criterion, numbers: Array
 ) -> Any:
     """A given model stays outside the mapped axis, so a device's members share one copy."""
+    random, family, devices = fixed
 
     def member(mdp: Model | None, seed: Array, criterion: Criterion, number: Array) -> Any:
         model_key, policy_key = member_keys(seed, number)
@@ -160,7 +154,7 @@ def _over_members(
         return function(model, policy, params, criterion)
 
     mapped = sharded_vmap(member, (None, None, None, 0), devices=devices)
-    return mapped(mdp, seed, criterion, numbers)
+    return mapped(*shared, criterion, numbers)
 
 
 def _is_endless(mdp: Model, policy: Policy, params: Params, criterion: Criterion) -> Array:
