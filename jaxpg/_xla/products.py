@@ -1,8 +1,4 @@
-"""Sums and products at full precision, in the forms that XLA runs fastest.
-
-Axes are counted from the front, and any beyond those named are *lanes*: a batch laid out last.
-On a CPU, XLA vectorises only the last axis, so lanes make small models several times faster.
-"""
+"""Sums and products at full precision, in the forms that XLA runs fastest."""
 
 import operator
 from abc import ABC, abstractmethod
@@ -14,16 +10,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jax.custom_batching import custom_vmap
+from jaxtyping import Array, Float
 
 from jaxpg._xla import tuned
+from jaxpg._xla.promotion import with_promotion
 
 # XLA does not vectorise a reduction over an inner axis. Up to this length it is written out.
 UNROLLED = 24
+# Beyond this many entries that is done here. Smaller arrays leave it to `lanes`, in a batch.
+LANE_ENTRIES = 4096
 
 
 class Operator(ABC):
-    """A matrix that is not an array. The products here leave the work to it. It has no lanes."""
+    """A matrix that is not an array. The products here leave the work to it."""
 
     @abstractmethod
     def __matmul__(self, vector: Array) -> Array: ...
@@ -44,55 +44,37 @@ class Operator(ABC):
 def materialise(array: Array) -> Array:
     """`array`, computed once. XLA would recompute a written-out sum wherever it is broadcast.
 
-    It never duplicates a division. The divisor is a 1 that only the code generator sees through.
+    It never duplicates a division, and the divisor is a 1 that only the code generator sees through.
     """
-    if not (array.ndim and tuned.value):
+    if not (array.ndim and array.dtype.kind == "f" and tuned.value):
         return array
-    ones = ((iota(array, 0) + iota(array, array.ndim - 1)) | 1) & 1
-    return array / ones.astype(array.dtype)
+    bits = lax.bitcast_convert_type(lax.stop_gradient(array), f"int{8 * array.dtype.itemsize}")
+    return array / ((bits | 1) & 1).astype(array.dtype)
 
 
-def _slices(array: Array, axis: int) -> list[Array]:
+def slices(array: Array, axis: int) -> list[Array]:
     return [lax.index_in_dim(array, i, axis, keepdims=False) for i in range(array.shape[axis])]
 
 
-def _fold(combine: Callable[[Any, Any], Array], whole: Callable[..., Array]) -> Callable:
-    @jax.jit(static_argnames="axis")
-    def fold(array: Array, axis: int = 0) -> Array:
-        length = array.shape[axis]
-        if not tuned.value:
-            return whole(array, axis)
-        if length > UNROLLED and 0 < axis < array.ndim - 1:
-            # Many actions in lanes: combine eighths of the axis, and then what is left.
-            *eighths, rest = jnp.split(array, np.arange(1, 9) * (length // 8), axis)
-            result = fold(materialise(reduce(combine, eighths)), axis)
-            return materialise(reduce(combine, _slices(rest, axis), result))
-        if array.ndim == 1 or length > UNROLLED:
-            return whole(array, axis)
-        return materialise(reduce(combine, _slices(array, axis)))
-
-    return fold
+@jax.jit(static_argnums=(0, 2))
+def written_out(combine: Callable[..., Array], array: Array, axis: int) -> Array:
+    return materialise(reduce(combine, slices(array, axis)))
 
 
-sum_over = _fold(operator.add, jnp.sum)
-max_over = _fold(jnp.maximum, jnp.max)
+def _fold(
+    combine: Callable[..., Array], whole: Callable[..., Array], array: Array, axis: int = 0
+) -> Array:
+    if tuned.value and array.size > LANE_ENTRIES and array.shape[axis] <= UNROLLED:
+        return written_out(combine, array, axis)
+    return whole(array, axis)
 
 
-def vector_sum(vector: Float[Array, "n *lanes"]) -> Array:
-    """The sum of a vector. In lanes it is a product, which keeps XLA from fusing a long loop."""
-    return vector.sum() if vector.ndim == 1 else matmul(jnp.ones(len(vector), vector.dtype), vector)
-
-
-def any_state(flags: Bool[Array, "n *lanes"]) -> Array:
-    return vector_sum(flags.astype(jnp.float32)) > 0
+sum_over = partial(_fold, lax.add, jnp.sum)
+max_over = partial(_fold, lax.max, jnp.max)
 
 
 def sum_of_terms(terms: Iterable[Array]) -> Array:
     return materialise(reduce(operator.add, terms))
-
-
-def _sum_of_products(lefts: Iterable[Array], rights: Iterable[Array]) -> Array:
-    return sum_of_terms(map(operator.mul, lefts, rights))
 
 
 @jax.jit
@@ -106,34 +88,29 @@ def matmul(left: Array, right: Array) -> Array:
     return lax.platform_dependent(left, right, cpu=on_cpu, default=plain)
 
 
-@jax.jit
-def matvec(matrix: Array | Operator, vector: Float[Array, "n *lanes"]) -> Array:
+def matvec(matrix: Array | Operator, vector: Float[Array, " n"]) -> Array:
     """matrix @ vector."""
     if isinstance(matrix, Operator):
         return matrix @ vector
-    if vector.ndim == 1:
-        return matmul(matrix, vector)
-    return _sum_of_products(_slices(matrix, matrix.ndim - vector.ndim), _slices(vector, 0))
+    return matmul(matrix, vector)
 
 
-@jax.jit
-def vecmat(vector: Float[Array, "n *lanes"], matrix: Array | Operator) -> Array:
+def vecmat(vector: Float[Array, " n"], matrix: Array | Operator) -> Array:
     """vector @ matrix."""
     if isinstance(matrix, Operator):
         return matrix.__rmatmul__(vector)
-    if vector.ndim == 1:
-        return matmul(vector, matrix)
-    return _sum_of_products(_slices(vector, 0), _slices(matrix, 0))
+    return matmul(vector, matrix)
 
 
 @jax.jit
-def mixture(weights: Float[Array, "n k *lanes"], rows: Array | Operator) -> Any:
+def mixture(weights: Float[Array, "n k"], rows: Array | Operator) -> Any:
     """Σₖ weights[n, k] rows[n, k, m]."""
     if isinstance(rows, Operator):
         return rows.mixture(weights)
-    if weights.shape[1] > 128 or not tuned.value:
-        return sum_over(weights[:, :, None] * rows, 1)
-    return _sum_of_products(_slices(weights[:, :, None], 1), _slices(rows, 1))
+    is_small = rows.size <= LANE_ENTRIES and len(rows) <= UNROLLED
+    if is_small or weights.shape[1] > 128 or not tuned.value:
+        return matmul(weights[:, None], rows)[:, 0]
+    return sum_of_terms(map(operator.mul, slices(weights[:, :, None], 1), slices(rows, 1)))
 
 
 def screened(probabilities: Array) -> Array:
@@ -141,17 +118,16 @@ def screened(probabilities: Array) -> Array:
     return jnp.where(probabilities >= 0, probabilities, 2)
 
 
-@jax.jit
-def matvec_and_row_sums(
-    matrix: Array | Operator, vector: Float[Array, "n *lanes"]
-) -> tuple[Array, Array]:
+def matvec_and_row_sums(matrix: Array, vector: Float[Array, " n"]) -> tuple[Array, Array]:
     """matrix @ vector and the `screened` row sums, in one pass. Not differentiable."""
-    if isinstance(matrix, Operator):
-        return matrix @ vector, matrix.row_sums()
-    axis, width = matrix.ndim - vector.ndim, -(-len(vector) // 4)
-    if vector.ndim > 1 or not tuned.value:
-        return matvec(matrix, vector), sum_of_terms(map(screened, _slices(matrix, axis)))
-    # Adding the quarters of each row first lets the additions overlap.
+    if len(vector) > UNROLLED and tuned.value:
+        return _in_one_pass(matrix, vector)
+    return matmul(matrix, vector), sum_of_terms(map(screened, slices(matrix, matrix.ndim - 1)))
+
+
+def _by_quarters(matrix: Array, vector: Array) -> tuple[Array, Array]:
+    """Adding the quarters of each row first lets the additions overlap."""
+    width = -(-len(vector) // 4)
     products: Any = 0
     entries: Any = 0
     for start in range(0, len(vector), width):
@@ -160,20 +136,37 @@ def matvec_and_row_sums(
         new = (np.arange(len(vector))[part] >= start).astype(matrix.dtype)
         products += matrix[..., part] * (vector[part] * new)
         entries += screened(matrix[..., part]) * new
-    zero = np.zeros((), matrix.dtype)
+    zero, axes = np.zeros((), matrix.dtype), (matrix.ndim - 1,)
     return lax.reduce(
-        (products, entries), (zero, zero), lambda a, b: (a[0] + b[0], a[1] + b[1]), (axis,)
+        (products, entries), (zero, zero), lambda a, b: (a[0] + b[0], a[1] + b[1]), axes
     )
 
 
-def take_at_argmax(values: Float[Array, "n k *lanes"], keys: Float[Array, "n k *lanes"]) -> Array:
+_in_one_pass = custom_vmap(_by_quarters)
+
+
+@_in_one_pass.def_vmap
+@with_promotion
+def _(_size: int, batched: Any, matrix: Array, vector: Array) -> tuple[Any, Any]:
+    if batched[0]:
+        return jax.vmap(_by_quarters, (0, 0 if batched[1] else None))(matrix, vector), (True, True)
+    # A matrix that the batch shares is read once for all.
+    products = jax.vmap(matmul, (None, 0))(matrix, vector)
+    return (products, _in_one_pass(matrix, vector[0])[1]), (True, False)
+
+
+def take_at_argmax(values: Float[Array, "n k"], keys: Float[Array, "n k"]) -> Array:
     """In each row, the value where `keys` is largest; of several, the greatest."""
     return max_over(values + jnp.where(keys == max_over(keys, 1)[:, None], 0, -jnp.inf), 1)
 
 
-def common_part(vector: Float[Array, "n *lanes"]) -> Array:
+def common_part(vector: Float[Array, " n"], where: Any = True) -> Array:
     """The number nearest to 0 in the range of the entries. Taking it away makes none larger."""
-    return jnp.clip(0, -max_over(-vector), max_over(vector))
+    least, most = (
+        vector.min(where=where, initial=jnp.inf),
+        vector.max(where=where, initial=-jnp.inf),
+    )
+    return jnp.where(least <= most, jnp.clip(0, least, most), 0)
 
 
 def iota(array: Array, axis: int = 0) -> Array:
@@ -181,7 +174,7 @@ def iota(array: Array, axis: int = 0) -> Array:
     return lax.broadcasted_iota(jnp.int32, array.shape, axis)
 
 
-def off_diagonal(matrix: Float[Array, "n n *lanes"]) -> Float[Array, "n n *lanes"]:
+def off_diagonal(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
     return jnp.where(iota(matrix, 0) == iota(matrix, 1), 0, matrix)
 
 

@@ -1,6 +1,6 @@
 """The package's own code broadcasts and promotes as NumPy does, even under JAX's strict modes.
 
-It has to, since the same lines serve arrays with and without lanes or a time axis.
+It has to, since the same lines serve arrays with and without a time axis.
 """
 
 from collections.abc import Callable

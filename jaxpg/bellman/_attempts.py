@@ -8,7 +8,7 @@ import jax
 from jaxtyping import Array
 
 from jaxpg._status import UNCERTIFIED, Status, first_failure, status_unless
-from jaxpg._xla.batching import Output, redo_where
+from jaxpg._xla.batching import Output, in_chunks, redo_where
 from jaxpg.bellman._equations import Equations
 from jaxpg.bellman._prepare import prepare
 from jaxpg.bellman._result import Result
@@ -22,10 +22,10 @@ _tried = jax.make_user_context((None, None))  # the slice of the solvers that a 
 def solve_frozen(criterion: type[Equations], given: Problem) -> Result:
     first, *fallbacks = choose_solvers(given)[slice(*_tried.value)]
     solve = _without_state if _tried.value[0] else attempt
-    result = first.batched(partial(solve, criterion, first), given)(given)
+    result = in_chunks(partial(solve, criterion, first), *first.chunks(given))(given)
     for solver in fallbacks:
-        again, nbytes = partial(_without_state, criterion, solver), 4 * given.transitions.nbytes
-        result = redo_where(result.status == UNCERTIFIED, again, (given,), result, nbytes)
+        again, chunks = partial(_without_state, criterion, solver), solver.chunks(given)
+        result = redo_where(result.status == UNCERTIFIED, again, (given,), result, *chunks)
     return result
 
 

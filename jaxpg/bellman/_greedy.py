@@ -29,7 +29,7 @@ def best_response(
 ) -> tuple[Table, Vector]:
     """The log of the policy that maximises `returns` plus entropy, and that maximum.
 
-    Without entropy it takes the first of the best actions. Arrays may have lanes.
+    Without entropy it takes the first of the best actions.
     """
     hard, returns = greedy(returns, choices), jnp.where(choices, returns, -jnp.inf)
     best = max_over(returns, 1)[:, None]

@@ -10,8 +10,8 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxpg._status import Status
-from jaxpg._xla.batching import redo_where
-from jaxpg._xla.products import any_state, argmax, max_over
+from jaxpg._xla.batching import in_chunks, redo_where
+from jaxpg._xla.products import argmax, max_over
 from jaxpg.bellman._attempts import attempt, solve_frozen
 from jaxpg.bellman._equations import Equations, Start
 from jaxpg.bellman._greedy import TIE, Choices, best_response, look_ahead, relative_returns
@@ -67,15 +67,15 @@ def policy_iteration(criterion: type[Equations], given: Problem, first: Start) -
         return search.progress.improvable & (search.progress.steps < limit)
 
     def later_step(search: Search) -> Search:
-        arguments, nbytes = (given, choices, search.progress), given.transitions.nbytes // 4
-        return redo_where(unfinished(search), step, arguments, search, nbytes)
+        arguments = (given, choices, search.progress)
+        return redo_where(unfinished(search), step, arguments, search, *solver.chunks(given))
 
     if solver.is_iterative:
         shapes = jax.eval_shape(step, given, choices, start)
         search = jax.tree.map(jnp.zeros_like, shapes)._replace(progress=start)
     else:
         # Under vmap, the whole batch takes the first step, and only those that need it take more.
-        search = solver.batched(first_step, given)(given, choices, start)
+        search = in_chunks(first_step, *solver.chunks(given))(given, choices, start)
     search = lax.while_loop(unfinished, later_step, search)
     result = search.result.requiring(~search.progress.improvable, Status.NOT_CONVERGED)
     return search._replace(result=result)
@@ -113,7 +113,7 @@ def _step(
     choices: Choices,
     last: Progress,
 ) -> Search:
-    """Evaluate, then improve. Arrays may have lanes."""
+    """Evaluate, then improve."""
     eps = jnp.finfo(last.tie.dtype).eps
     # Smaller probabilities change no value, but would leave a chain too nearly split to solve.
     pi = jnp.exp(last.log_policy)
@@ -135,7 +135,7 @@ def _step(
     improvable = outclassed | (shortfall > tolerance)
 
     # If rounding alone seems to drive the changes, widen what counts as a tie.
-    stalled = ~any_state(outclassed | (shortfall > 64 * tolerance))
+    stalled = ~(outclassed | (shortfall > 64 * tolerance)).any()
     stalled |= result.objective < last.objective - max_over(tolerance)
     if criterion._continuing:
         # The bias is measured from its mean under π, so here π itself must settle: one step more.
@@ -149,7 +149,7 @@ def _step(
         jnp.where(stalled, jnp.minimum(2 * last.tie, eps**-0.5), last.tie),
         last.slack,
         last.steps + 1,
-        result.ok & any_state(improvable),
+        result.ok & improvable.any(),
         last.restarted,
         None if last.guess is None else result.relative,
     )

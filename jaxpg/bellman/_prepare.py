@@ -8,7 +8,7 @@ from jaxtyping import Array
 
 from jaxpg._xla.batching import Output
 from jaxpg._xla.precision import in_float64
-from jaxpg._xla.products import screened, sum_over, vector_sum
+from jaxpg._xla.products import screened
 from jaxpg.chains._grounded import Vector
 from jaxpg.chains._problem import Problem
 from jaxpg.chains._transitions import row_tolerance
@@ -22,9 +22,9 @@ def prepare(given: Problem) -> tuple[Problem, Vector, Array]:
     """
     pi, mass, valid = condition(given.pi, given.mask, given.terminal)
     rewards = jnp.where(given.live, given.rewards, 0)
-    start_mass = vector_sum(screened(given.initial))
+    start_mass = screened(given.initial).sum()
     valid &= abs(start_mass - 1) <= row_tolerance(len(given.initial))
-    valid &= given.valid_criterion & jnp.isfinite(vector_sum(sum_over(0 * rewards, 1)))
+    valid &= given.valid_criterion & jnp.isfinite(rewards).all()
     return given._replace(pi=pi, rewards=rewards, initial=given.initial / start_mass), mass, valid
 
 

@@ -9,12 +9,12 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxpg._status import Status, first_failure, status_unless
-from jaxpg._xla.products import max_over, mixture, ratio, vecmat, vector_sum
+from jaxpg._xla.products import matvec, mixture, ratio, vecmat
 from jaxpg._xla.tangents import nan_unless
 from jaxpg.bellman._public import Evaluation
 from jaxpg.chains._grounded import Vector
 from jaxpg.chains._problem import Problem
-from jaxpg.chains._transitions import Table, by_member, expectation_and_sums
+from jaxpg.chains._transitions import Table
 from jaxpg.chains.solvers._base import ChainSolution
 
 
@@ -23,7 +23,7 @@ from jaxpg.chains.solvers._base import ChainSolution
 class Result:
     """The solution of relative + gain = r_π + γ P_π relative, and all that follows from it.
 
-    All of it is finite if it is `ok`. Arrays may have lanes, or a time axis.
+    All of it is finite if it is `ok`. Arrays may have a time axis.
     """
 
     # The fields that hold each of `gradient_terms`.
@@ -51,7 +51,7 @@ class Result:
         """d is fed by `source`, and the equations do not hold in the states that are `stopped`."""
         q_values = problem.soft_rewards(chain.offset) + problem.gamma * chain.next_values
         advantages = problem.centred(q_values)
-        objective = vector_sum(chain.occupancy * problem.r_pi())
+        objective = (chain.occupancy * problem.r_pi()).sum()
         return cls(
             objective=objective,
             values=chain.values,
@@ -121,21 +121,17 @@ def _residual(
     """One step of the Bellman and flow equations, straight from the model."""
     relative, occupancy, transitions = chain.relative, chain.occupancy, problem.transitions
     stopped = jnp.broadcast_to(stopped, relative.shape)
-    next_values = jnp.where(problem.mask, expectation_and_sums(transitions, relative)[0], 0)
+    next_values = jnp.where(problem.mask, matvec(transitions, relative), 0)
     rewards = problem.soft_rewards(chain.gain[:, None])
     # Advantages average to zero under π, so this is the Bellman error of both Q and V.
     errors = rewards + problem.gamma * next_values - relative[:, None] - advantages
     errors = jnp.where(problem.mask & ~stopped[:, None], abs(errors), 0)
     # Elimination gathers the rounding of a whole cycle at its reference state; `error` covers that.
-    sizes = chain.scale + abs(chain.gain) + max_over(abs(relative)) + chain.error / 2
-    inflow = by_member(_inflow, transitions)(problem, occupancy)
+    sizes = chain.scale + abs(chain.gain) + abs(relative).max() + chain.error / 2
+    inflow = vecmat(occupancy, mixture(problem.pi, transitions))
     inflow = jnp.where(stopped, 0, problem.gamma * inflow + source)
     return jnp.maximum(
-        max_over(max_over(ratio(errors, abs(rewards) + sizes[:, None]), 1)),
+        ratio(errors, abs(rewards) + sizes[:, None]).max(),
         # Entry by entry, the flow residual would be upset by probabilities that underflow.
-        ratio(vector_sum(abs(inflow - occupancy)), vector_sum(occupancy)),
+        ratio(abs(inflow - occupancy).sum(), occupancy.sum()),
     )
-
-
-def _inflow(problem: Problem, occupancy: Vector) -> Vector:
-    return vecmat(occupancy, mixture(problem.pi, problem.transitions))

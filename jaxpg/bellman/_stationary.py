@@ -26,6 +26,7 @@ from jaxpg.bellman._result import Result
 from jaxpg.bellman._sweeps import modified_policy_iteration
 from jaxpg.chains._grounded import Vector
 from jaxpg.chains._problem import Problem
+from jaxpg.chains._transitions import Table
 from jaxpg.chains.solvers import choose_solvers
 
 LARGEST_LOSS = 1e-3  # that ties may hide, as a share of the values
@@ -35,11 +36,9 @@ class Stationary(Equations, ABC):
     @staticmethod
     def _first_policy(problem: Problem) -> tuple[Start, Array]:
         """Where policy iteration starts, and a status that says whether there is an optimum."""
-        if choose_solvers(problem)[0].is_iterative:
-            sweep = in_chunks(modified_policy_iteration, problem.transitions.nbytes)
-            log_policy, guess = sweep(problem)
-        else:
-            log_policy, guess = look_ahead(problem, *_sweeps(*problem.rewards.shape)), None
+        solver = choose_solvers(problem)[0]
+        sweep = modified_policy_iteration if solver.is_iterative else _look_ahead
+        log_policy, guess = in_chunks(sweep, *solver.chunks(problem))(problem)
         return Start(log_policy, decisions(problem), guess), jnp.int32(Status.OK)
 
     @staticmethod
@@ -107,12 +106,13 @@ def repeated_shortfall(
     return gains.max(), jnp.where((problem.live & close).sum(1) > 1, gains, 0)
 
 
-def _sweeps(states: int, actions: int) -> tuple[int, int]:
-    """Sweeps of value iteration before the first evaluation, and the most to add.
+def _look_ahead(problem: Problem) -> tuple[Table, None]:
+    """A few sweeps of value iteration, and more while they help.
 
-    Each costs a fraction of one, and on models that mix fast these leave most members of a batch
-    with nothing to improve. Larger models of that kind mix faster.
+    Each costs a fraction of an evaluation, and on models that mix fast they leave most members of a
+    batch with nothing to improve. Larger models of that kind mix faster.
     """
+    states, actions = problem.rewards.shape
     # An elimination costs about as much as S / 4A sweeps.
     extra = states // (2 * actions) if states > 32 else 0
-    return 4 if states <= 8 else 3 if states <= 32 else 2, extra
+    return look_ahead(problem, 4 if states <= 8 else 3 if states <= 32 else 2, extra), None

@@ -12,7 +12,6 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxpg._xla.batching import with_lanes
 from jaxpg._xla.products import materialise, matmul, matvec
 
 # Up to this size, states are eliminated one at a time. Larger chains go by blocks of states.
@@ -21,18 +20,14 @@ UNBLOCKED = 24
 BLOCKS, NARROWEST, WIDEST = 8, 8, 64
 
 
-def fundamental_matrix(moves: Float[Array, "S S *lanes"], exits: Float[Array, "S *lanes"]) -> Array:
-    """Expected visits to each state from each state. Not finite if some state can never leave.
-
-    Only chains of up to `UNBLOCKED` states may have lanes.
-    """
+def fundamental_matrix(moves: Float[Array, "S S"], exits: Float[Array, " S"]) -> Array:
+    """Expected visits to each state from each state. Not finite if some state can never leave."""
     return (_by_states if len(exits) <= UNBLOCKED else _by_blocks)(moves, exits)
 
 
-@with_lanes
 def _by_states(moves: Array, exits: Array) -> Array:
     """Gauss–Jordan elimination in place: the columns of finished states hold the inverse."""
-    numbers = jnp.arange(len(exits)).reshape(-1, *[1] * (exits.ndim - 1))
+    numbers = jnp.arange(len(exits))
 
     def eliminate(state: Array, arrays: tuple[Array, Array]) -> tuple[Array, Array]:
         (work, exits), others = arrays, numbers != state

@@ -44,7 +44,7 @@ def eliminate(moves: Float[Array, "S S"], exits: Vector) -> Elimination:
         return (work, left), (state, pivot, row)
 
     start = (jnp.concatenate([off_diagonal(moves), exits[:, None]], 1), jnp.ones(states + 1, bool))
-    (work, _), (order, pivots, rows) = lax.scan(step, start, length=states, unroll=2)
+    (work, _), (order, pivots, rows) = lax.scan(step, start, length=states)
     reference = ((order[:, None] == numbers) & (pivots[:, None] == 0)).any(0)
     ok = ((pivots == 0) | (pivots > limits.tiny / limits.eps)).all()
     return Elimination(work[:, :states], reference, order, rows, ok)
@@ -68,9 +68,8 @@ def substitute(elimination: Elimination, rewards: Vector, at_reference: Vector) 
         gathered = jnp.where(elimination.reference[state], at_reference[state], gathered)
         # Each pair is held once, in the row of the state that was substituted later.
         passed_on = vecmat(onward, differences) - matvec(differences, onward)
-        differences = differences.at[state].set(
-            jnp.where(known, gathered - row[states] * totals + passed_on, 0)
-        )
+        new = jnp.where(known, gathered - row[states] * totals + passed_on, 0)
+        differences = lax.dynamic_update_index_in_dim(differences, new, state, 0)
         return (
             jnp.where(own, gathered + matvec(onward, totals), totals),
             differences,

@@ -19,7 +19,7 @@ class WarmStart(NamedTuple):
 
 
 class Problem(NamedTuple):
-    """A model, a policy and a criterion's numbers, in one dtype. Arrays may have lanes."""
+    """A model, a policy and a criterion's numbers, in one dtype."""
 
     transitions: Transitions
     rewards: Table

@@ -21,8 +21,8 @@ from jaxtyping import Array, Bool, Float
 from jaxpg._xla.batching import any_member, in_chunks, redo_where
 from jaxpg._xla.products import matvec
 from jaxpg._xla.tangents import nan_unless
-from jaxpg.chains._fundamental import fundamental_matrix
-from jaxpg.chains._grounded import Vector, from_fundamental
+from jaxpg.chains._fundamental import UNBLOCKED, fundamental_matrix
+from jaxpg.chains._grounded import Grounded, Inverse, Vector
 from jaxpg.chains._pivoting import Elimination, eliminate, substitute
 from jaxpg.chains._potential import Potential, Unknowns
 
@@ -98,7 +98,7 @@ def _drop(moves: Array, x: Potential) -> Vector:
 @jax.jit
 def _factor(moves: Array, one_minus_gamma: Array, reference: Array) -> _Factors:
     exits = one_minus_gamma + reference
-    fundamental = in_chunks(fundamental_matrix, moves.nbytes)(moves, exits)
+    fundamental = in_chunks(fundamental_matrix, moves.nbytes, UNBLOCKED**2)(moves, exits)
     # Rounding errors are independent, so they add in squares.
     is_split = ~((fundamental * fundamental).sum(1) <= cancellation_limit(moves.dtype) ** 2).all()
     unused = jax.tree.map(jnp.zeros_like, jax.eval_shape(eliminate, moves, exits))
@@ -114,18 +114,18 @@ def _factor(moves: Array, one_minus_gamma: Array, reference: Array) -> _Factors:
 @jax.jit
 def _solve(factors: _Factors, right: Unknowns) -> Unknowns:
     fundamental, reference = factors.fundamental, factors.reference
-    grounded, rewards = from_fundamental(fundamental, reference), right.relative.values
+    grounded, rewards = Grounded(Inverse.of(fundamental), reference), right.relative.values
     if right.values is not None:
         # Sherman–Morrison takes the reference's exit away again, with no subtraction.
         level = grounded.gain(right.values) / factors.one_minus_gamma
-        values = grounded.solve(right.values + reference * level)
+        values = matvec(fundamental, right.values + reference * level)
         centred = right.relative._replace(values=rewards - grounded.gain(rewards))
         return Unknowns(_solve_by_class(factors, centred), values=values)
     if right.gain is None:
         return Unknowns(_grounded_solve(factors, jnp.where(reference, 0, rewards)))
 
     transient = (reference.sum() > 1) & ~(reference[:, None] & (fundamental > 0)).any(0)
-    class_gains = grounded.per_step(grounded.solve(rewards))
+    class_gains = grounded.per_step(matvec(fundamental, rewards))
     gain = _grounded_solve(factors, class_gains + transient * right.gain.values)
     # States that can only end in one and the same class have exactly the same gain.
     destinations = reference & (fundamental > 0)

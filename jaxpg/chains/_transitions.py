@@ -1,21 +1,18 @@
 """What is done with transitions `[S, A, S]`, whether they are an array or `SparseRows`."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxpg._xla.products import matmul, matvec_and_row_sums, mixture, screened, vecmat
+from jaxpg._xla.products import LANE_ENTRIES, matmul, mixture, screened, vecmat
 from jaxpg.chains._fundamental import UNBLOCKED
 from jaxpg.chains._grounded import Vector
 from jaxpg.chains._sparse import SparseRows
 
-Transitions = Any  # an array, which may have lanes, or SparseRows
+Transitions = Any  # an array or SparseRows
 Table = Float[Array, "S A"]
-
-LANE_ENTRIES = 4096
 
 
 def is_sparse(transitions: Transitions) -> bool:
@@ -40,11 +37,6 @@ def normalised_rows(transitions: Transitions, mask: Bool[Array, "S A"]) -> tuple
     return rows / sums[..., None], (abs(sums - 1) <= row_tolerance(rows.shape[-1])).all()
 
 
-def expectation_and_sums(transitions: Transitions, values: Vector) -> tuple[Table, Table]:
-    """P V and the rows' sums, in one pass. XLA merges two such calls. Not differentiable."""
-    return by_member(matvec_and_row_sums, transitions)(transitions, values)
-
-
 def inflow(transitions: Transitions, pi: Table, occupancy: Vector) -> Vector:
     """d P_π, without forming a dense P_π, which derivatives would keep for each time step."""
     if is_sparse(transitions):
@@ -62,19 +54,11 @@ def inflows(transitions: Transitions, policies: Array, occupancies: Array) -> Ar
     )
 
 
-def suits_lanes(transitions: Transitions) -> bool:
-    """Whether a chunk holds enough such models to copy their transitions into lanes."""
+def lane_entries(transitions: Transitions) -> int:
+    """The size up to which a model's arrays gain from lanes. Larger ones leave room for too few."""
     states, actions = transitions.shape[:2]
-    return states <= UNBLOCKED and states**2 * actions <= LANE_ENTRIES
-
-
-def by_member(function: Callable[..., Any], transitions: Transitions) -> Callable[..., Any]:
-    """For work on the transitions of a large model, turn lanes back into an ordinary `vmap`."""
-    if len(transitions.shape) == 3 or suits_lanes(transitions):
-        return function
-
-    def run(*arguments: Any) -> Any:
-        batch_first = jax.tree.map(lambda array: jnp.moveaxis(array, -1, 0), arguments)
-        return jax.vmap(function, out_axes=-1)(*batch_first)
-
-    return run
+    if is_sparse(transitions):
+        return 0
+    if states > UNBLOCKED:
+        return min(states * actions, states**2 - 1)
+    return states * max(states, actions) if transitions.size > LANE_ENTRIES else transitions.size

@@ -20,7 +20,7 @@ from jaxtyping import Array
 
 from jaxpg._status import Status, first_failure, status_unless
 from jaxpg._xla.batching import redo_where
-from jaxpg._xla.products import any_state, matvec
+from jaxpg._xla.products import matvec
 from jaxpg._xla.tangents import nan_unless, with_tangent_of
 from jaxpg.bellman._attempts import solve_frozen
 from jaxpg.bellman._criterion import Comparison
@@ -106,7 +106,7 @@ class Total(Stationary):
             recurrent=recurrent,
             infinite_values=_infinity(rises, falls, dtype),
             infinite_visits=_infinity(recurrent & entered & (rises | falls), False, dtype),
-            smooth=~any_state(recurrent & entered & has_rewards),
+            smooth=~(recurrent & entered & has_rewards).any(),
         )
 
     @staticmethod

@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from jaxpg._xla.products import one_hot_argmax, screened, sum_over, vector_sum
+from jaxpg._xla.products import one_hot_argmax, screened, sum_over
 from jaxpg._xla.promotion import with_promotion
 from jaxpg.chains._transitions import row_tolerance
 from jaxpg.models._alignment import aligned_policy
@@ -65,13 +65,13 @@ def policy_table(mdp: "Model", pi: Any, *, steps: int | None = None, name: str =
 def condition(pi: Array, mask: Array, terminal: Array) -> tuple[Array, Array, Array]:
     """`pi` given that the action is allowed, the allowed mass of each row, and whether it is valid.
 
-    Terminal states get the uniform row. Arrays may have trailing batch axes.
+    Terminal states get the uniform row.
     """
     pi = jnp.where(terminal[:, None], 1 / pi.shape[1], pi)
     kept = jnp.where(mask, pi, 0)
     mass = sum_over(kept, 1)
     valid = (abs(sum_over(screened(pi), 1) - 1) <= row_tolerance(pi.shape[1])) & (mass > 0)
-    return _shares(kept, mass), mass, vector_sum((~valid).astype(pi.dtype)) == 0
+    return _shares(kept, mass), mass, valid.all()
 
 
 def condition_by_time(table: Array, mask: Array, terminal: Array) -> tuple[Array, Array, Array]:

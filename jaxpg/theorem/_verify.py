@@ -17,6 +17,7 @@ from jaxpg._xla.promotion import jit
 from jaxpg._xla.tangents import with_tangent_of
 from jaxpg.bellman._attempts import with_lazy_fallback
 from jaxpg.bellman._criterion import Criterion
+from jaxpg.chains._transitions import lane_entries
 from jaxpg.evaluation._evaluate import Analysis
 from jaxpg.models._model import Model
 from jaxpg.theorem._certificate import Certificate, residual_limit
@@ -103,7 +104,8 @@ def _both_sides(
     check: Any = partial(_by_definition, own, count, float(jnp.finfo(table.dtype).eps))
     if criterion._working_dtype(table.dtype) != table.dtype:
         check = partial(in_float64, check)
-    check = in_chunks(check, 2 * problem.transitions.nbytes + 8 * analysis.result.advantages.nbytes)
+    working_set = 2 * problem.transitions.nbytes + 8 * analysis.result.advantages.nbytes
+    check = in_chunks(check, working_set, lane_entries(problem.transitions))
     analysis = analysis._replace(problem=problem._replace(transitions=None))
     defined, *findings = check(
         *lax.stop_gradient((mdp, output, table, criterion, analysis, by_autodiff))

@@ -15,18 +15,18 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxpg._status import Status, first_failure, status_unless
-from jaxpg._xla.batching import Output
-from jaxpg._xla.products import mixture
+from jaxpg._xla.chunks import Chunks
+from jaxpg._xla.products import mixture, off_diagonal
 from jaxpg.chains._fundamental import fundamental_matrix
 from jaxpg.chains._graph import States
-from jaxpg.chains._grounded import Vector, from_fundamental
+from jaxpg.chains._grounded import Grounded, Inverse, Vector
 from jaxpg.chains._potential import Unknowns
 from jaxpg.chains._problem import Problem
 from jaxpg.chains._resolvent import Resolvent, dense_resolvent
-from jaxpg.chains._transitions import Table
+from jaxpg.chains._transitions import Table, lane_entries
 
 Certify = Callable[[Table, Array], Array]
 
@@ -98,9 +98,9 @@ class ChainSolver(ABC):
         """The problem as this solver needs it, and whether its transitions are valid."""
         return problem.normalised()
 
-    def batched(self, function: Callable[..., Output], problem: Problem) -> Callable[..., Output]:
-        """`function`, which calls this solver on problems like this one, made fit for `vmap`."""
-        return function
+    def chunks(self, problem: Problem) -> Chunks:
+        """How a batch of problems like this one is cut up."""
+        return Chunks(4 * problem.transitions.nbytes, lane_entries(problem.transitions))
 
     def resolvent(self, problem: Problem, grounding: Grounding) -> Resolvent:
         """Solves for other right sides, with derivatives. The rows of P sum to 1."""
@@ -113,19 +113,26 @@ class ChainSolver(ABC):
         """The gain and relative values for another right side, as cheaply as can be."""
         chain = mixture(problem.pi, problem.transitions)
         discount = (problem.gamma, problem.one_minus_gamma)
-        return solve_grounded(chain, *discount, grounding.reference, right)
+        return self.solve_grounded(chain, *discount, grounding.reference, right)
 
+    @staticmethod
+    def factor(moves: Float[Array, "S S"], exits: Vector) -> Inverse:
+        """For a chain as in `_fundamental`, with zeros on the diagonal of `moves`."""
+        return Inverse.of(fundamental_matrix(moves, exits))
 
-def solve_grounded(
-    chain: Array, gamma: Array, one_minus_gamma: Array, reference: States, right: Unknowns
-) -> tuple[Vector, Vector]:
-    fundamental = fundamental_matrix(gamma * chain, one_minus_gamma + reference)
-    grounded = from_fundamental(fundamental, reference, several_classes=right.gain is not None)
-    rewards = right.relative.values
-    gain = jnp.zeros_like(rewards) if right.values is None else grounded.gain(rewards)
-    if right.gain is not None:
-        gain = grounded.gain(rewards) + grounded.solve(right.gain.values)
-    return gain, grounded.solve(rewards - gain)
+    @classmethod
+    def solve_grounded(
+        cls, chain: Array, gamma: Array, one_minus_gamma: Array, reference: States, right: Unknowns
+    ) -> tuple[Vector, Vector]:
+        inverse = cls.factor(gamma * off_diagonal(chain), one_minus_gamma + reference)
+        grounded, rewards = (
+            Grounded(inverse, reference, right.gain is not None),
+            right.relative.values,
+        )
+        gain = jnp.zeros_like(rewards) if right.values is None else grounded.gain(rewards)
+        if right.gain is not None:
+            gain = grounded.gain(rewards) + inverse.solve(right.gain.values)
+        return gain, inverse.solve(rewards - gain)
 
 
 def if_finite(status: Array, relative: Vector) -> Certify:

@@ -1,34 +1,26 @@
 """Elimination without subtraction or pivoting (Grassmann, Taksar and Heyman, 1985).
 
 It assumes one closed class, and certifies its answer only if an estimate of the rounding error is
-small beside the gradient and the values. Arrays may have lanes.
+small, state by state, beside the gradient and the values.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxpg._status import UNCERTIFIED, status_unless
-from jaxpg._xla.batching import Output, in_chunks
+from jaxpg._xla.chunks import Chunks
 from jaxpg._xla.products import (
-    any_state,
     common_part,
-    matvec,
-    max_over,
+    matvec_and_row_sums,
     mixture,
     off_diagonal,
     one_hot_argmax,
-    sum_over,
-    vecmat,
-    vector_sum,
 )
-from jaxpg.chains._fundamental import fundamental_matrix
-from jaxpg.chains._graph import States
-from jaxpg.chains._grounded import Vector, from_fundamental
+from jaxpg.chains._grounded import Inverse, Vector
 from jaxpg.chains._problem import Problem
-from jaxpg.chains._transitions import Table, by_member, expectation_and_sums, suits_lanes
+from jaxpg.chains._transitions import Table, lane_entries
 from jaxpg.chains.solvers._base import ChainSolution, ChainSolver, ClosedClasses, RecurrentClasses
 
 
@@ -36,12 +28,18 @@ class Estimate(NamedTuple):
     gain: Float[Array, ""]
     relative: Vector
     distribution: Vector  # or visits, for the transient equation
-    error: Float[Array, ""]  # that of `relative`, in units of eps; not finite on failure
+    # In units of eps, that of `relative` is at most this plus twice its size. Infinite on failure.
+    error: Float[Array, ""]
 
 
 def error_budget(dtype: Any) -> float:
     """The estimated relative error, in units of eps, up to which a result is certified."""
     return 160.0 if dtype == jnp.float32 else 4000.0
+
+
+def most_visits(dtype: Any) -> float:
+    """Beyond this, a path that underflowed on the way could matter."""
+    return float(jnp.finfo(dtype).tiny) ** -0.5
 
 
 class GTH(ChainSolver):
@@ -53,80 +51,76 @@ class GTH(ChainSolver):
 
     def poisson(self, problem: Problem) -> tuple[ChainSolution, RecurrentClasses]:
         offset, found = self._with_one_class(problem)
-        bias = found.relative - vector_sum(found.distribution * found.relative)
+        bias = found.relative - (found.distribution * found.relative).sum()
         zeros, table = jnp.zeros_like(bias), jnp.zeros_like(problem.rewards)
         classes = RecurrentClasses(zeros > 0, zeros.astype(jnp.int32), zeros, table, table)
-        return _solution(problem, offset, found._replace(relative=bias), None), classes
+        return _solution(problem, offset, found, None)._replace(relative=bias, values=bias), classes
 
     def transient(self, problem: Problem) -> tuple[ChainSolution, ClosedClasses]:
         """The only closed classes that it knows are absorbing states that pay nothing."""
-        unpaid = problem.mean(abs(problem.soft_rewards())) == 0
-        solve = by_member(_until_absorbed, problem.transitions)
-        found, absorbing = solve(problem, problem.r_pi(), unpaid)
-        nowhere, zero = jnp.zeros_like(absorbing), jnp.zeros_like(found.gain)
+        pi, rewards = problem.pi, problem.r_pi()
+        moves = off_diagonal(mixture(pi, problem.transitions))
+        # A way out that underflowed in the product with π would be missed.
+        absorbing = ((pi == 0) | (pi * most_visits(pi.dtype) > 1)).all(1)
+        absorbing &= (moves.sum(1) == 0) & (problem.mean(abs(problem.soft_rewards())) == 0)
+        inverse = self.factor(moves, absorbing.astype(pi.dtype))
+        visits = jnp.where(absorbing, 0, inverse.solve_transposed(problem.initial))
+        zero, nowhere = jnp.zeros((), pi.dtype), jnp.zeros_like(absorbing)
+        totals, error = _totals(inverse, rewards, abs(rewards))
+        found = Estimate(zero, totals, visits, error)
         return _solution(problem, zero, found, zero), ClosedClasses(absorbing, *[nowhere] * 3)
 
     def normalised(self, problem: Problem) -> tuple[Problem, Any]:
         """Rescaling rows would copy P. If their sums are off, the answer is not certified."""
         return problem, True
 
-    def batched(self, function: Callable[..., Output], problem: Problem) -> Callable[..., Output]:
-        rank, working_set = 2, problem.transitions[:, 0].nbytes + 4 * problem.rewards.nbytes
-        if suits_lanes(problem.transitions):
-            rank, working_set = 3, working_set + problem.transitions.nbytes
-        return in_chunks(function, working_set, lane_rank=rank)
+    def chunks(self, problem: Problem) -> Chunks:
+        rows, entries = problem.transitions, lane_entries(problem.transitions)
+        copied = rows.nbytes if rows.size <= entries else 0
+        return Chunks(copied + rows[:, 0].nbytes + 4 * problem.rewards.nbytes, entries)
 
-    @staticmethod
+    @classmethod
     def estimate(
-        chain: Array, gamma: Array, one_minus_gamma: Array, rewards: Vector, start: Vector
+        cls, chain: Array, gamma: Array, one_minus_gamma: Array, rewards: Vector, start: Vector
     ) -> Estimate:
         """Both equations of `_grounded`, for γ < 1 or one closed class."""
         moves = gamma * off_diagonal(chain)
         # Errors grow with the time to reach the reference, so guess the most visited state.
-        inflow = sum_over(moves) + one_minus_gamma * start
-        outflow = sum_over(moves, 1) + one_minus_gamma + jnp.finfo(chain.dtype).eps
-        reference = one_hot_argmax(inflow / outflow)
-        fundamental = fundamental_matrix(moves, one_minus_gamma + reference)
-        grounded = from_fundamental(fundamental, reference)
-        gain = grounded.gain(rewards)[0]
-        return Estimate(
-            gain,
-            grounded.solve(rewards - gain),
-            grounded.distribution(start, one_minus_gamma),
-            _rounding(fundamental, abs(rewards) + abs(gain)),
+        inflow = moves.sum(0) + one_minus_gamma * start
+        outflow = moves.sum(1) + one_minus_gamma + jnp.finfo(chain.dtype).eps
+        reference = one_hot_argmax(inflow / outflow).astype(chain.dtype)
+        inverse = cls.factor(moves, one_minus_gamma + reference)
+        first_passage, cycle = inverse.solve_transposed(jnp.stack([start, reference]))
+        cycle, arrives = cycle / cycle.sum(), (first_passage * reference).sum()
+        distribution = one_minus_gamma * first_passage + arrives * cycle
+        # These are (1 − γ) V at the reference and at the start. If the discount ends most paths
+        # between the two, they can be far apart, and taking out the larger would swamp the other.
+        at_reference, at_start = ((x * rewards).sum() for x in (cycle, distribution))
+        apart = (arrives < 0.5) & (abs(at_start) < abs(at_reference))
+        gain = jnp.where(apart, at_start, at_reference)
+        stays = reference * apart / jnp.where(apart, one_minus_gamma, 1)
+        relative, error = _totals(
+            inverse,
+            rewards - gain + stays * (at_reference - gain),
+            abs(rewards) + abs(gain) + stays * abs(at_reference),
         )
+        return Estimate(gain, relative, distribution, error)
 
     def _with_one_class(self, problem: Problem) -> tuple[Array, Estimate]:
-        def solve(problem: Problem, rewards: Vector) -> Estimate:
-            chain = mixture(problem.pi, problem.transitions)
-            discount = (problem.gamma, problem.one_minus_gamma)
-            return self.estimate(chain, *discount, rewards, problem.initial)
-
-        offset = common_part(problem.r_pi())
+        offset = common_part(problem.r_pi(), ~problem.terminal)
         rewards = problem.mean(problem.soft_rewards(offset))
-        return offset, by_member(solve, problem.transitions)(problem, rewards)
+        chain = mixture(problem.pi, problem.transitions)
+        discount = (problem.gamma, problem.one_minus_gamma)
+        return offset, self.estimate(chain, *discount, rewards, problem.initial)
 
 
-def _until_absorbed(problem: Problem, rewards: Vector, unpaid: States) -> tuple[Estimate, States]:
-    pi, chain = problem.pi, mixture(problem.pi, problem.transitions)
-    # A way out that underflowed in the product with π would be missed.
-    no_underflow = ((pi == 0) | (pi > jnp.finfo(pi.dtype).tiny ** 0.5)).all(1)
-    absorbing = (sum_over(off_diagonal(chain), 1) == 0) & unpaid & no_underflow
-    fundamental = fundamental_matrix(chain, absorbing.astype(chain.dtype))
-    visits = jnp.where(absorbing, 0, vecmat(problem.initial, fundamental))
-    totals, error = matvec(fundamental, rewards), _rounding(fundamental, abs(rewards))
-    return Estimate(jnp.zeros_like(error), totals, visits, error), absorbing
-
-
-def _rounding(fundamental: Array, sizes: Vector) -> Array:
-    """The error of `fundamental` times a vector of these sizes, in units of eps."""
-    limits = jnp.finfo(fundamental.dtype)
-    # Beyond this many visits, a path that underflowed on the way could matter.
-    representable = max_over(matvec(fundamental, jnp.ones_like(sizes))) < limits.tiny**-0.5
-    # Rounding errors are independent, so they add in squares.
-    scale = jnp.maximum(max_over(sizes), limits.tiny)
-    squares = max_over(matvec(fundamental * fundamental, (sizes / scale) ** 2))
-    return jnp.where(representable, scale * jnp.sqrt(squares), jnp.inf)
+def _totals(inverse: Inverse, rewards: Vector, sizes: Vector) -> tuple[Vector, Array]:
+    """N `rewards`, which came from terms of these `sizes`, and an `Estimate`'s error."""
+    totals, bound, steps = inverse.solve(jnp.stack([rewards, sizes, jnp.ones_like(sizes)]))
+    # Independent errors add in squares, which for n terms is between bound / √n and bound.
+    errors = bound / len(sizes) ** 0.25 - 2 * abs(totals)
+    errors = jnp.where(inverse.ok & (steps < most_visits(sizes.dtype)), errors, jnp.inf)
+    return totals, errors.max().clip(0)
 
 
 def _solution(
@@ -134,56 +128,60 @@ def _solution(
 ) -> ChainSolution:
     """`level` is V less the relative values, and None where only differences have a meaning."""
     gain, relative, occupancy, error = found
-    next_values, sums = expectation_and_sums(problem.transitions, relative)
+    next_values, sums = matvec_and_row_sums(problem.transitions, relative)
+    next_values = jnp.where(problem.mask, next_values, 0)
+    # P|x| ≤ |P x| + 2 min(max x⁺, max x⁻), which takes no further pass over P.
+    above, below = relative.max(), -relative.min()
+    nearby = jnp.maximum(abs(next_values).max(1), abs(relative))
+    nearby = jnp.minimum(nearby + 2 * jnp.minimum(above, below).clip(0), jnp.maximum(above, below))
     reward_sizes = problem.mean(abs(problem.soft_rewards(offset)))
-    scale = reward_sizes + abs(gain) + max_over(abs(relative))
-    error += max_over(scale)
+    scale = reward_sizes + abs(gain) + nearby
+    error += scale + 2 * nearby
     values = relative if level is None else level + relative
 
     def certify(advantages: Table, objective: Array) -> Array:
-        misfit = max_over(jnp.where(problem.mask, abs(sums - 1), 0), 1)
-        ok = ~any_state(misfit > (16 + len(relative) ** 0.5) * jnp.finfo(relative.dtype).eps)
-        ok &= jnp.isfinite(error + objective + vector_sum(relative))
-        sizes = abs(relative) + reward_sizes
-        ok &= _has_clear_gradient(problem, occupancy, abs(advantages), sizes, error)
+        misfit = jnp.where(problem.mask, abs(sums - 1), 0)
+        ok = (misfit <= (16 + len(relative) ** 0.5) * jnp.finfo(relative.dtype).eps).all(1)
+        ok &= jnp.isfinite(error + relative + objective)
         if level is not None:
-            ok &= _has_clear_values(problem, values, advantages, error + abs(level))
-        return status_unless(ok, UNCERTIFIED)
+            ok &= _has_clear_value(problem, values, advantages, error + abs(level))
+        sizes = abs(relative) + reward_sizes
+        clear = _has_clear_gradient(problem, occupancy, abs(advantages), sizes, error)
+        return status_unless(ok.all() & clear, UNCERTIFIED)
 
     return ChainSolution(
         offset=offset,
         gain=jnp.broadcast_to(offset + gain, relative.shape),
         relative=relative,
         values=values,
-        next_values=jnp.where(problem.mask, next_values, 0),
+        next_values=next_values,
         occupancy=occupancy,
         scale=scale,
-        error=jnp.broadcast_to(error, relative.shape),
+        error=error,
         certify=certify,
     )
 
 
 def _has_clear_gradient(
-    problem: Problem, occupancy: Vector, advantages: Table, sizes: Vector, error: Array
+    problem: Problem, occupancy: Vector, advantages: Table, sizes: Vector, error: Vector
 ) -> Array:
     """Whether values and advantages stand out of `error` where the chain spends its time."""
     pi = problem.pi
     error /= error_budget(pi.dtype)
-    clear = vector_sum(occupancy * (sizes - error)) >= 0
+    clear = (occupancy * (sizes - error)).sum() >= 0
     if pi.shape[1] == 1:
         return clear
-    choice = sum_over(problem.mask.astype(pi.dtype), 1) > 1
-    weights = jnp.where(choice & ~problem.terminal, occupancy, 0)
+    weights = jnp.where(problem.live.sum(1, pi.dtype) > 1, occupancy, 0)
     # The gradient of a softmax shrinks with the probability left for the less likely actions.
-    spread = sum_over(jnp.where(pi < 0.5, pi, 0), 1) + (max_over(pi, 1) == 0.5).astype(pi.dtype)
-    direct = vector_sum(weights * (max_over(advantages, 1) - error))
-    softmax = vector_sum(weights * (problem.mean(advantages) - error * spread))
-    return clear & (direct >= 0) & (softmax >= 0) & (vector_sum(weights) > 0)
+    spread = jnp.minimum(jnp.where(pi <= 0.5, pi, 0).sum(1), 1)
+    direct = (weights * (advantages.max(1) - error)).sum()
+    softmax = (weights * (problem.mean(advantages) - error * spread)).sum()
+    return clear & (direct > 0) & (softmax >= 0)
 
 
-def _has_clear_values(problem: Problem, values: Vector, advantages: Table, error: Array) -> Array:
-    """Whether each state's value keeps half its digits, however much larger the others are."""
+def _has_clear_value(problem: Problem, values: Vector, advantages: Table, error: Vector) -> Array:
+    """Whether a state's value keeps half its digits, however much larger the others are."""
     least, sizes = error * jnp.finfo(error.dtype).eps ** 0.5, abs(problem.r_pi())
     # Where nothing is earned and no action matters, as in a final state, the value may be 0.
-    idle = (sizes == 0) & (max_over(abs(advantages), 1) == 0)
-    return ~any_state((abs(values) + sizes < least) & ~idle)
+    idle = (sizes == 0) & (advantages == 0).all(1)
+    return (abs(values) + sizes >= least) | idle

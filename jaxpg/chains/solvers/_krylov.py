@@ -4,7 +4,6 @@ The error of each solve is at most its residual times the norm of the inverse. T
 1 / (1 − γ), or the longest expected stay among transient states. Otherwise it is estimated.
 """
 
-from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
@@ -13,7 +12,8 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxpg._status import Status, status_unless
-from jaxpg._xla.batching import Output, in_chunks, redo_where
+from jaxpg._xla.batching import redo_where
+from jaxpg._xla.chunks import Chunks
 from jaxpg._xla.products import common_part, iota, matvec, max_over
 from jaxpg._xla.scatter import add_at
 from jaxpg._xla.tangents import nan_unless
@@ -174,8 +174,8 @@ class Krylov(ChainSolver):
         found = _solution(problem, rewards, backward.solution, visits, residual, ok)
         return found, ClosedClasses(recurrent, *paths)
 
-    def batched(self, function: Callable[..., Output], problem: Problem) -> Callable[..., Output]:
-        return in_chunks(function, problem.transitions.nbytes)
+    def chunks(self, problem: Problem) -> Chunks:
+        return Chunks(problem.transitions.nbytes)
 
     def resolvent(self, problem: Problem, grounding: Grounding) -> Resolvent:
         deflation = grounding.state

@@ -11,7 +11,7 @@ from jaxtyping import Array
 from jaxpg._status import Status, status_unless
 from jaxpg._xla.products import common_part, matmul, matvec, mixture, off_diagonal, sum_over, vecmat
 from jaxpg.chains._graph import States, reachability
-from jaxpg.chains._grounded import Vector, from_fundamental
+from jaxpg.chains._grounded import Grounded, Inverse, Vector
 from jaxpg.chains._pivoting import Elimination, eliminate, substitute
 from jaxpg.chains._potential import Potential, Unknowns
 from jaxpg.chains._problem import Problem
@@ -68,7 +68,7 @@ class PivotedGTH(ChainSolver):
         rewards -= correction[:, None]
         r_pi, gain = problem.mean(rewards), rough_gain + correction
         bias = substitute(elimination, r_pi, -limit(matvec(fundamental, r_pi)))
-        grounded = from_fundamental(fundamental, reference)
+        grounded = Grounded(Inverse.of(fundamental), reference)
         occupancy = grounded.distribution(problem.initial, problem.one_minus_gamma)
         found = _solution(problem, elimination, rewards, bias, occupancy)
         found = found._replace(scale=found.scale + abs(correction))

@@ -1,6 +1,6 @@
 """Power iteration, for dense chains that mix fast, certified by Doeblin's bound.
 
-It gives up after a few steps on a chain that does not, which `GTH` then eliminates.
+It gives up after a few steps on a chain that does not, which `LU` then factors.
 """
 
 import jax.numpy as jnp
@@ -12,21 +12,22 @@ from jaxpg._xla.products import matvec, max_over, mixture, sum_over, vecmat
 from jaxpg.chains._grounded import Vector
 from jaxpg.chains._potential import Unknowns
 from jaxpg.chains._problem import Problem
-from jaxpg.chains.solvers._base import Grounding, solve_grounded
-from jaxpg.chains.solvers._gth import GTH, Estimate, error_budget
+from jaxpg.chains.solvers._base import Grounding
+from jaxpg.chains.solvers._gth import Estimate, error_budget
+from jaxpg.chains.solvers._lu import LU
 
 # A chain whose rows share no successor mixes more slowly, so it has to be larger than this.
 SPARSE_ITERATE_FROM = 80
 
 
-class PowerIteration(GTH):
-    @staticmethod
+class PowerIteration(LU):
+    @classmethod
     def estimate(
-        chain: Array, gamma: Array, one_minus_gamma: Array, rewards: Vector, start: Vector
+        cls, chain: Array, gamma: Array, one_minus_gamma: Array, rewards: Vector, start: Vector
     ) -> Estimate:
         arguments = (chain, gamma, one_minus_gamma, rewards, start)
         found = _iterate(*arguments)
-        return redo_where(~jnp.isfinite(found.error), GTH.estimate, arguments, found, chain.nbytes)
+        return redo_where(~jnp.isfinite(found.error), LU.estimate, arguments, found, 0)
 
     def solve_unchecked(
         self, problem: Problem, grounding: Grounding, right: Unknowns
@@ -38,9 +39,7 @@ class PowerIteration(GTH):
         gain, relative, _, error = _iterate(*arguments, right.relative.values, problem.initial)
         failed = ~jnp.isfinite(error) | (reference.sum() > 1)
         found = (jnp.broadcast_to(gain, relative.shape), relative)
-        return redo_where(
-            failed, solve_grounded, (*arguments, reference, right), found, chain.nbytes
-        )
+        return redo_where(failed, self.solve_grounded, (*arguments, reference, right), found, 0)
 
 
 def _iterate(
