@@ -15,14 +15,14 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import custom_vmap, sequential_vmap
 from jax.interpreters import batching, mlir, partial_eval
-from jax.sharding import PartitionSpec
+from jax.sharding import ManualAxisType, NamedSharding, PartitionSpec
 from jaxtyping import Array, Bool
 
 from jaxpg._xla import tuned
 from jaxpg._xla.chunks import Chunks, Levels, batch_shape, run
 from jaxpg._xla.lazy import Call
+from jaxpg._xla.loops import varying_axes
 from jaxpg._xla.promotion import with_promotion
-from jaxpg._xla.varying import placed_like, unplaced
 
 Output = TypeVar("Output")
 
@@ -67,21 +67,35 @@ def without_deadlock(function: Callable[..., Output]) -> Callable[..., Output]:
 
 def _bind(function: Callable[..., Output], arguments: Any, chunks: Chunks, before: Any) -> Output:
     trace = jax.make_jaxpr(with_promotion(function), return_shape=True)
-    closed, shapes = trace(*jax.tree.map(unplaced, arguments))
+    closed, shapes = trace(*jax.tree.map(_unplaced, arguments))
     operands = [*closed.consts, *jax.tree.leaves(arguments)]
     if closed.consts:  # they become the first arguments
-        constants, *leaves = jax.tree.map(unplaced, (closed.consts, *jax.tree.leaves(arguments)))
+        constants, *leaves = jax.tree.map(_unplaced, (closed.consts, *jax.tree.leaves(arguments)))
         closed = jax.make_jaxpr(partial(jax.core.eval_jaxpr, closed.jaxpr))(constants, *leaves)
     results = _chunked.bind(*operands, *before, jaxpr=closed.jaxpr, chunks=chunks, levels=())
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
+def _unplaced(array: Any) -> jax.ShapeDtypeStruct:
+    """Inside, nothing is sharded, and nothing varies along a mesh."""
+    aval = jax.typeof(array)
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
+
+
 def _result_types(*avals: Any, jaxpr: Any, chunks: Chunks, levels: Levels) -> list[Any]:
-    return [placed_like(avals, x.aval, batch_shape(avals, levels)) for x in jaxpr.outvars]
+    batch, mesh = batch_shape(avals, levels), jax.sharding.get_abstract_mesh()
+    placed = {"manual_axis_type": ManualAxisType(varying=varying_axes(avals))}
+    placed["sharding"] = NamedSharding(mesh, PartitionSpec())
+    results = (x.aval for x in jaxpr.outvars)
+    return [
+        jax.core.ShapedArray((*batch, *x.shape), x.dtype, x.weak_type, **placed) for x in results
+    ]
 
 
 def _lower(on_cpu: bool, context: Any, *operands: Any, **parameters: Any) -> Any:
-    context = context.replace(avals_in=[placed_like((), x) for x in context.avals_in])
+    context = context.replace(
+        avals_in=[jax.core.ShapedArray(x.shape, x.dtype, x.weak_type) for x in context.avals_in]
+    )
     return mlir.lower_fun(partial(run, on_cpu=on_cpu))(context, *operands, **parameters)
 
 

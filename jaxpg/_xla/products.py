@@ -44,7 +44,7 @@ class Operator(ABC):
 def materialise(array: Array) -> Array:
     """`array`, computed once. XLA would recompute a written-out sum wherever it is broadcast.
 
-    It never duplicates a division, and the divisor is a 1 that only the code generator sees through.
+    It never duplicates a division. The divisor is a 1 that only the code generator sees through.
     """
     if not (array.ndim and array.dtype.kind == "f" and tuned.value):
         return array

@@ -21,6 +21,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 from jax.tree_util import Partial
 
 from jaxpg._xla.closures import Opaque, contents
+from jaxpg._xla.loops import vary_along, varying_axes
 from jaxpg._xla.promotion import jit, with_promotion
 
 KEPT = 64  # programs for each compiled function; the least recently used is dropped
@@ -114,7 +115,8 @@ class Program:
         for aval in self.literals:
             name, start = aval.dtype.name, ends[aval.dtype.name]
             ends[name] += math.prod(aval.shape)
-            values.append(packed[name][start : ends[name]].reshape(aval.shape))
+            number = packed[name][start : ends[name]].reshape(aval.shape)
+            values.append(vary_along(varying_axes([aval]), number))
         for primitive, parameters, inputs in self.steps:
             results = _bind(primitive, parameters, [values[place] for place in inputs])
             values.extend(results if primitive.multiple_results else [results])

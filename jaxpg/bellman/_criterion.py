@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
+from jaxpg._xla.loops import varying
 from jaxpg._xla.tangents import with_tangent_of
 from jaxpg.bellman._public import Evaluation, Solution
 from jaxpg.bellman._result import Result
@@ -90,7 +91,8 @@ class Criterion(CheckedPytree, ABC):
         arrays = (mdp._solver_rows(), mdp.rewards, mdp.initial)
         transitions, rewards, initial = (x.astype(table.dtype) for x in arrays)
         constants = self._constants(table.dtype)
-        return Problem(transitions, rewards, initial, mdp.mask, mdp.terminal, table, *constants)
+        given = Problem(transitions, rewards, initial, mdp.mask, mdp.terminal, table, *constants)
+        return varying(given)
 
     def _time_steps(self) -> int | None:
         return None

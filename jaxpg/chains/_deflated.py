@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from jaxpg._xla import loops
 from jaxpg._xla.products import iota, ratio
 from jaxpg._xla.scatter import add_at
 from jaxpg._xla.tangents import nan_unless
@@ -153,7 +154,7 @@ def estimated_condition(moves: SparseChain, deflation: Deflation, probe: Vector)
         size = abs(solve.solution).max() * nan_unless(solve.converged, probe.dtype)
         return solve.solution / size, jnp.where(solve.converged, size, jnp.inf)
 
-    return 2 * lax.scan(step, probe, length=2)[1].max()
+    return 2 * loops.scan(step, probe, length=2)[1].max()
 
 
 def linear_solves(moves: SparseRows, deflation: Deflation | None) -> tuple[Linear, Linear]:

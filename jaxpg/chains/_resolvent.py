@@ -18,6 +18,7 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float
 
+from jaxpg._xla import loops
 from jaxpg._xla.batching import any_member, in_chunks, redo_where
 from jaxpg._xla.products import matvec
 from jaxpg._xla.tangents import nan_unless
@@ -168,5 +169,5 @@ def _grounded_solve(factors: _Factors, rewards: Vector) -> Potential:
         return jnp.where(factors.is_split, differences, plain.differences)
 
     return plain._replace(
-        differences=lax.cond(factors.any_split, substituted, lambda: plain.differences)
+        differences=loops.cond(factors.any_split, substituted, lambda: plain.differences)
     )

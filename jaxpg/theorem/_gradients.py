@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.tree_util import Partial
 from jaxtyping import Array
 
+from jaxpg._xla.loops import varying
 from jaxpg._xla.promotion import jit
 from jaxpg._xla.tangents import nan_unless
 from jaxpg._xla.tracing import bounded_jit, traced
@@ -61,6 +62,7 @@ def linearised(
     """
     check_function("policy", policy, POLICY)
     check_parameters("params", params)
+    params = varying(params, mdp, criterion)  # or the devices' gradients would be added up
     pull_back: Callable[[Array], tuple[Params]]
     if _is_pure(policy) and not is_traced(params):
         policy = Partial(policy)
@@ -76,7 +78,7 @@ def current_policy(
 ) -> tuple[Partial, Params, Array]:
     """The policy as it is now, to pass to a compiled program, `params` as arrays, and its table."""
     check_function("policy", policy, POLICY)
-    params = as_parameters("params", params)
+    params = varying(as_parameters("params", params), mdp, criterion)
     current = Partial(policy) if _is_pure(policy) else traced(policy, params)
     return current, params, _checked_table(mdp, _compiled_table(current, params), criterion)
 

@@ -13,6 +13,7 @@ from jaxtyping import Array
 from jaxpg._display import readable
 from jaxpg._xla.batching import in_chunks
 from jaxpg._xla.precision import in_float64
+from jaxpg._xla.loops import varying
 from jaxpg._xla.promotion import jit
 from jaxpg._xla.tangents import with_tangent_of
 from jaxpg.bellman._attempts import with_lazy_fallback
@@ -77,7 +78,7 @@ def verify(
     table, pull_back = linearised(mdp, policy, params, criterion)
     own = gradient is policy_gradient
     # The theorem's side goes through `linearised`, so this side must not.
-    output, chain_rule = jax.vjp(policy, params)
+    output, chain_rule = jax.vjp(policy, varying(params, mdp, criterion))
     # With few parameters, one probe could cancel by chance.
     count = 1 if sum(jnp.size(leaf) for leaf in jax.tree.leaves(params)) >= table.size else 4
     by_autodiff, by_theorem, sizes, probes, residual, resolution = _both_sides(

@@ -28,7 +28,7 @@ class Estimate(NamedTuple):
     gain: Float[Array, ""]
     relative: Vector
     distribution: Vector  # or visits, for the transient equation
-    # In units of eps, that of `relative` is at most this plus twice its size. Infinite on failure.
+    # In units of eps, that of `relative` is about this plus its own size. Infinite on failure.
     error: Float[Array, ""]
 
 
@@ -94,15 +94,16 @@ class GTH(ChainSolver):
         cycle, arrives = cycle / cycle.sum(), (first_passage * reference).sum()
         distribution = one_minus_gamma * first_passage + arrives * cycle
         # These are (1 − γ) V at the reference and at the start. If the discount ends most paths
-        # between the two, they can be far apart, and taking out the larger would swamp the other.
+        # between the two, they can be far apart. Then take out the one that leaves smaller rewards.
         at_reference, at_start = ((x * rewards).sum() for x in (cycle, distribution))
-        apart = (arrives < 0.5) & (abs(at_start) < abs(at_reference))
+        saved = (distribution * (abs(rewards - at_reference) - abs(rewards - at_start))).sum()
+        apart = (arrives < 0.5) & (saved > 0)
         gain = jnp.where(apart, at_start, at_reference)
         stays = reference * apart / jnp.where(apart, one_minus_gamma, 1)
         relative, error = _totals(
             inverse,
             rewards - gain + stays * (at_reference - gain),
-            abs(rewards) + abs(gain) + stays * abs(at_reference),
+            jnp.maximum(abs(rewards), abs(gain)) + stays * (abs(at_reference) + abs(gain)),
         )
         return Estimate(gain, relative, distribution, error)
 
@@ -118,7 +119,7 @@ def _totals(inverse: Inverse, rewards: Vector, sizes: Vector) -> tuple[Vector, A
     """N `rewards`, which came from terms of these `sizes`, and an `Estimate`'s error."""
     totals, bound, steps = inverse.solve(jnp.stack([rewards, sizes, jnp.ones_like(sizes)]))
     # Independent errors add in squares, which for n terms is between bound / √n and bound.
-    errors = bound / len(sizes) ** 0.25 - 2 * abs(totals)
+    errors = bound / len(sizes) ** 0.25 - abs(totals)
     errors = jnp.where(inverse.ok & (steps < most_visits(sizes.dtype)), errors, jnp.inf)
     return totals, errors.max().clip(0)
 
@@ -136,7 +137,7 @@ def _solution(
     nearby = jnp.minimum(nearby + 2 * jnp.minimum(above, below).clip(0), jnp.maximum(above, below))
     reward_sizes = problem.mean(abs(problem.soft_rewards(offset)))
     scale = reward_sizes + abs(gain) + nearby
-    error += scale + 2 * nearby
+    error += scale
     values = relative if level is None else level + relative
 
     def certify(advantages: Table, objective: Array) -> Array:
