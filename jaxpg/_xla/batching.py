@@ -15,13 +15,12 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import custom_vmap, sequential_vmap
 from jax.interpreters import batching, mlir, partial_eval
-from jax.sharding import ManualAxisType, NamedSharding, PartitionSpec
 from jaxtyping import Array, Bool
 
 from jaxpg._xla import tuned
+from jaxpg._xla.calls import lower, result_types, trace
 from jaxpg._xla.chunks import Chunks, Levels, batch_shape, run
 from jaxpg._xla.lazy import Call
-from jaxpg._xla.loops import varying_axes
 from jaxpg._xla.promotion import with_promotion
 
 Output = TypeVar("Output")
@@ -66,54 +65,23 @@ def without_deadlock(function: Callable[..., Output]) -> Callable[..., Output]:
 
 
 def _bind(function: Callable[..., Output], arguments: Any, chunks: Chunks, before: Any) -> Output:
-    trace = jax.make_jaxpr(with_promotion(function), return_shape=True)
-    closed, shapes = trace(*jax.tree.map(_unplaced, arguments))
-    operands = [*closed.consts, *jax.tree.leaves(arguments)]
-    if closed.consts:  # they become the first arguments
-        constants, *leaves = jax.tree.map(_unplaced, (closed.consts, *jax.tree.leaves(arguments)))
-        closed = jax.make_jaxpr(partial(jax.core.eval_jaxpr, closed.jaxpr))(constants, *leaves)
+    closed, shapes = trace(with_promotion(function), *arguments)
+    constants, leaves = closed.consts, jax.tree.leaves(arguments)
+    if constants:  # they become the first arguments
+        closed = trace(partial(jax.core.eval_jaxpr, closed.jaxpr), constants, *leaves)[0]
+    operands = [*constants, *leaves]
     results = _chunked.bind(*operands, *before, jaxpr=closed.jaxpr, chunks=chunks, levels=())
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
-def _unplaced(array: Any) -> jax.ShapeDtypeStruct:
-    """Inside, nothing is sharded, and nothing varies along a mesh."""
-    aval = jax.typeof(array)
-    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
-
-
 def _result_types(*avals: Any, jaxpr: Any, chunks: Chunks, levels: Levels) -> list[Any]:
-    batch, mesh = batch_shape(avals, levels), jax.sharding.get_abstract_mesh()
-    placed = {"manual_axis_type": ManualAxisType(varying=varying_axes(avals))}
-    placed["sharding"] = NamedSharding(mesh, PartitionSpec())
-    results = (x.aval for x in jaxpr.outvars)
-    return [
-        jax.core.ShapedArray((*batch, *x.shape), x.dtype, x.weak_type, **placed) for x in results
-    ]
-
-
-def _lower(on_cpu: bool, context: Any, *operands: Any, **parameters: Any) -> Any:
-    context = context.replace(
-        avals_in=[jax.core.ShapedArray(x.shape, x.dtype, x.weak_type) for x in context.avals_in]
-    )
-    return mlir.lower_fun(partial(run, on_cpu=on_cpu))(context, *operands, **parameters)
+    return result_types(avals, jaxpr, batch_shape(avals, levels))
 
 
 def _batch(operands: Sequence[Array], axes: Sequence[Any], levels: Levels, **rest: Any) -> tuple:
     pairs, level = zip(operands, axes, strict=True), tuple(axis is not None for axis in axes)
     operands = [x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs]
-    call: Any = partial(_chunked.bind, levels=(level, *levels), **rest)
-    sharding = jax.typeof(operands[level.index(True)]).sharding
-    if names := sharding.spec[0]:
-        # A batch that lies along a mesh's explicit axes stays there, and each device has a loop.
-        call = jax.shard_map(
-            call,
-            mesh=sharding.mesh,
-            in_specs=tuple(PartitionSpec(*[names] * mapped) for mapped in level),
-            out_specs=PartitionSpec(names),
-            check_vma=False,
-        )
-    results = call(*operands)
+    results = _chunked.bind(*operands, levels=(level, *levels), **rest)
     return results, [0] * len(results)
 
 
@@ -141,7 +109,7 @@ def _prune(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
 _chunked = Call("chunked")
 _chunked.def_impl(lambda *xs, **rest: run(*xs, **rest, on_cpu=jax.default_backend() == "cpu"))
 _chunked.def_abstract_eval(_result_types)
-mlir.register_lowering(_chunked, partial(_lower, True), platform="cpu")
-mlir.register_lowering(_chunked, partial(_lower, False))
+mlir.register_lowering(_chunked, partial(lower, partial(run, on_cpu=True)), platform="cpu")
+mlir.register_lowering(_chunked, partial(lower, partial(run, on_cpu=False)))
 batching.primitive_batchers[_chunked] = _batch
 partial_eval.dce_rules[_chunked] = _prune

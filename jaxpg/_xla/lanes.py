@@ -21,7 +21,7 @@ from jaxpg._xla.products import UNROLLED, materialise, matmul, slices, written_o
 
 ELEMENTWISE = frozenset(
     "abs add add_any and clamp convert_element_type copy div eq exp ge gt integer_pow is_finite le "  # noqa: SIM905
-    "log log1p lt max min mul ne neg not or pow select_n sign sqrt square stop_gradient sub".split()
+    "log log1p lt materialise max min mul ne neg not or pow select_n sign sqrt square stop_gradient sub".split()
 )
 FOLDS = {
     "reduce_sum": lax.add,

@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.custom_batching import custom_vmap
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, Float
 
 from jaxpg._xla import tuned
@@ -42,14 +44,22 @@ class Operator(ABC):
 
 
 def materialise(array: Array) -> Array:
-    """`array`, computed once. XLA would recompute a written-out sum wherever it is broadcast.
+    """`array`, computed once. XLA would recompute a written-out sum wherever it is broadcast."""
+    wanted = array.ndim and array.dtype.kind == "f" and tuned.value
+    return _materialise.bind(array) if wanted else array
 
-    It never duplicates a division. The divisor is a 1 that only the code generator sees through.
-    """
-    if not (array.ndim and array.dtype.kind == "f" and tuned.value):
-        return array
-    bits = lax.bitcast_convert_type(lax.stop_gradient(array), f"int{8 * array.dtype.itemsize}")
-    return array / ((bits | 1) & 1).astype(array.dtype)
+
+def _divided_by_one(array: Array) -> Array:
+    """XLA never duplicates a division. Only the code generator sees that this divisor is 1."""
+    return array / (((array > 0).astype(np.int32) | 1) & 1).astype(array.dtype)
+
+
+_materialise = Primitive("materialise")
+_materialise.def_impl(lambda array: array)
+_materialise.def_abstract_eval(lambda aval: aval)
+mlir.register_lowering(_materialise, mlir.lower_fun(with_promotion(_divided_by_one), False))
+batching.defvectorized(_materialise)
+ad.deflinear2(_materialise, lambda cotangent, _: [cotangent])
 
 
 def slices(array: Array, axis: int) -> list[Array]:

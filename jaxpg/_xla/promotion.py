@@ -4,7 +4,7 @@ It has to, since the same lines serve arrays with and without a time axis.
 """
 
 from collections.abc import Callable
-from functools import partial, wraps
+from functools import wraps
 from typing import Any, TypeVar
 
 import jax
@@ -21,10 +21,3 @@ def with_promotion(function: Function) -> Function:
             return function(*arguments, **keywords)
 
     return call  # type: ignore[return-value]
-
-
-def jit(function: Any = None, **options: Any) -> Any:
-    """`jax.jit`, of a function `with_promotion`."""
-    if function is None:
-        return partial(jit, **options)
-    return jax.jit(with_promotion(function), **options)

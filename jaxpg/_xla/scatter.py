@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jaxpg._xla import loops, tuned
+from jaxpg._xla import tuned
 from jaxpg._xla.products import sum_of_terms
 
 UNCHECKED: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
@@ -52,7 +52,7 @@ def spread(
 
     def by_blocks() -> Array:
         empty = [zeros, zeros] if unit is None else _split(zeros, unit)
-        return _joined(loops.fori_loop(0, steps, add_blocks, empty), unit)
+        return _joined(lax.fori_loop(0, steps, add_blocks, empty), unit)
 
     return lax.platform_dependent(cpu=by_blocks, default=whole)
 

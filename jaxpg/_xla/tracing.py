@@ -20,9 +20,9 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 from jax.tree_util import Partial
 
+from jaxpg._xla.calls import jit, trace
 from jaxpg._xla.closures import Opaque, contents
-from jaxpg._xla.loops import vary_along, varying_axes
-from jaxpg._xla.promotion import jit, with_promotion
+from jaxpg._xla.promotion import with_promotion
 
 KEPT = 64  # programs for each compiled function; the least recently used is dropped
 OWN_FOLDERS = (f"{Path(jax.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}")
@@ -57,7 +57,7 @@ def reads(function: Partial, leaf: int) -> bool:
 
 def _trace(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Partial:
     # JAX has no trace of a new lambda to reuse.
-    closed, shapes = jax.make_jaxpr(lambda *given: function(*given), return_shape=True)(*arguments)
+    closed, shapes = trace(lambda *given: function(*given), *arguments)
     # An array for each dtype reaches the device much sooner than many scalars.
     numbers = defaultdict(list)
     for literal in _literals(closed.jaxpr):
@@ -115,8 +115,7 @@ class Program:
         for aval in self.literals:
             name, start = aval.dtype.name, ends[aval.dtype.name]
             ends[name] += math.prod(aval.shape)
-            number = packed[name][start : ends[name]].reshape(aval.shape)
-            values.append(vary_along(varying_axes([aval]), number))
+            values.append(packed[name][start : ends[name]].reshape(aval.shape))
         for primitive, parameters, inputs in self.steps:
             results = _bind(primitive, parameters, [values[place] for place in inputs])
             values.extend(results if primitive.multiple_results else [results])

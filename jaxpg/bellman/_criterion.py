@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from jaxpg._xla.loops import varying
+from jaxpg._xla.calls import varying
 from jaxpg._xla.tangents import with_tangent_of
 from jaxpg.bellman._public import Evaluation, Solution
 from jaxpg.bellman._result import Result

@@ -6,9 +6,9 @@ An end component is a set of states and actions in which a policy can stay for e
 from collections.abc import Callable
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array
 
-from jaxpg._xla import loops
 from jaxpg._xla.products import matvec
 from jaxpg.bellman._greedy import Choices, greedy
 from jaxpg.chains._graph import States, leaves_component
@@ -42,7 +42,7 @@ def attractor(problem: Problem, choices: Choices, goals: States) -> tuple[States
         return reached | added, log_policy, added.any()
 
     start = (goals, jnp.zeros_like(problem.rewards), goals.any())
-    return loops.while_loop(lambda state: state[2], widen, start)[:2]
+    return lax.while_loop(lambda state: state[2], widen, start)[:2]
 
 
 def chance_of(problem: Problem, states: States) -> Table:
@@ -59,4 +59,4 @@ def greatest_fixed_point(shrink: Callable[[Array], Array], start: Array) -> Arra
         shrunk = shrink(state[0]) & state[0]
         return shrunk, (shrunk != state[0]).any()
 
-    return loops.while_loop(lambda state: state[1], step, (start, jnp.array(True)))[0]
+    return lax.while_loop(lambda state: state[1], step, (start, jnp.array(True)))[0]

@@ -3,9 +3,9 @@
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool
 
-from jaxpg._xla import loops
 from jaxpg._xla.products import argmax, common_part, matvec, max_over, one_hot_argmax, sum_over
 from jaxpg.bellman._result import Result
 from jaxpg.chains._grounded import Vector
@@ -82,9 +82,9 @@ def look_ahead(problem: Problem, sweeps: int, extra: int = 0) -> Table:
     returns = shifted_rewards(problem)
     if extra:
         first = _Sweep(returns, jnp.zeros((), returns.dtype), jnp.array(True), jnp.int32(0))
-        returns = loops.while_loop(unfinished, sweep, first).returns
+        returns = lax.while_loop(unfinished, sweep, first).returns
     else:
-        returns = loops.fori_loop(0, sweeps, lambda _, x: back_up(problem, x)[0], returns)
+        returns = lax.fori_loop(0, sweeps, lambda _, x: back_up(problem, x)[0], returns)
     return back_up(problem, returns)[1]
 
 

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array
 
 from jaxpg._status import Status
-from jaxpg._xla import loops
 from jaxpg._xla.batching import in_chunks, redo_where
 from jaxpg._xla.products import argmax, max_over
 from jaxpg.bellman._attempts import attempt, solve_frozen
@@ -76,7 +76,7 @@ def policy_iteration(criterion: type[Equations], given: Problem, first: Start) -
     else:
         # Under vmap, the whole batch takes the first step, and only those that need it take more.
         search = in_chunks(first_step, *solver.chunks(given))(given, choices, start)
-    search = loops.while_loop(unfinished, later_step, search)
+    search = lax.while_loop(unfinished, later_step, search)
     result = search.result.requiring(~search.progress.improvable, Status.NOT_CONVERGED)
     return search._replace(result=result)
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxpg._xla.batching import Output
-from jaxpg._xla.precision import in_float64
+from jaxpg._xla.calls import in_float64
 from jaxpg._xla.products import screened
 from jaxpg.chains._grounded import Vector
 from jaxpg.chains._problem import Problem

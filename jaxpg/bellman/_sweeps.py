@@ -6,9 +6,9 @@ It only supplies a first policy and a guess of its values, so nothing depends on
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array
 
-from jaxpg._xla import loops
 from jaxpg._xla.products import argmax, matvec, mixture
 from jaxpg.bellman._greedy import best_response, decisions, shifted_rewards
 from jaxpg.chains._deflated import Deflation, backward_step
@@ -76,7 +76,7 @@ def modified_policy_iteration(problem: Problem) -> tuple[Table, Vector]:
     actions, moves = jnp.full_like(zeros, -1, jnp.int32), jnp.zeros_like(zeros, jnp.int8)
     before = _Round(zeros, actions, zeros, nothing, nothing, nothing, moves, jnp.int32(0))
     limit = most_passes(rows) // SWEEPS
-    last = loops.while_loop(
+    last = lax.while_loop(
         lambda x: x.promising & (x.rounds < limit), advance, improve(zeros, before)
     )
     return respond(last.values)[0], last.values

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from jaxpg._xla import loops
+from jaxpg._xla.calls import jit
 from jaxpg._xla.products import iota, ratio
 from jaxpg._xla.scatter import add_at
 from jaxpg._xla.tangents import nan_unless
@@ -53,7 +53,7 @@ def backward_step(moves: SparseChain, deflation: Deflation | None, dtype: Any) -
     return lambda x: moves @ x - (0 if deflation is None else deflation.matvec(x))
 
 
-@jax.jit
+@jit
 def solve_backward(
     moves: SparseChain, deflation: Deflation | None, right: Vector, guess: Any = None
 ) -> Iterate:
@@ -84,7 +84,7 @@ def _from_mean(deflation: Deflation) -> Linear:
     return lambda z: z + members * (ratio((members * z).sum(), count) - z[home])
 
 
-@jax.jit
+@jit
 def solve_forward(moves: SparseChain, deflation: Deflation | None, right: Vector) -> Iterate:
     """y A = right."""
 
@@ -102,7 +102,7 @@ def solve_forward(moves: SparseChain, deflation: Deflation | None, right: Vector
     return iterate(Equation(misfit, step, rough, most_passes(moves)), right)
 
 
-@jax.jit
+@jit
 def solve_distribution(
     moves: SparseChain, deflation: Deflation, restarts: Vector, guess: Vector
 ) -> Iterate:
@@ -154,7 +154,7 @@ def estimated_condition(moves: SparseChain, deflation: Deflation, probe: Vector)
         size = abs(solve.solution).max() * nan_unless(solve.converged, probe.dtype)
         return solve.solution / size, jnp.where(solve.converged, size, jnp.inf)
 
-    return 2 * loops.scan(step, probe, length=2)[1].max()
+    return 2 * lax.scan(step, probe, length=2)[1].max()
 
 
 def linear_solves(moves: SparseRows, deflation: Deflation | None) -> tuple[Linear, Linear]:

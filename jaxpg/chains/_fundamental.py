@@ -12,7 +12,6 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxpg._xla import loops
 from jaxpg._xla.products import materialise, matmul, matvec
 
 # Up to this size, states are eliminated one at a time. Larger chains go by blocks of states.
@@ -43,7 +42,7 @@ def _by_states(moves: Array, exits: Array) -> Array:
         return work, exits * others + inflow * (own_exit / pivot)
 
     def run(unroll: int) -> Array:
-        return loops.fori_loop(0, len(exits), eliminate, (moves, exits), unroll=unroll)[0]
+        return lax.fori_loop(0, len(exits), eliminate, (moves, exits), unroll=unroll)[0]
 
     # A step cannot overwrite what it reads, so single steps would each end with a copy. On an
     # accelerator each is a pass through main memory, and only steps in one body can be fused.
@@ -74,4 +73,4 @@ def _by_blocks(moves: Array, exits: Array) -> Array:
         return lax.dynamic_update_slice_in_dim(work, rows, start, 0), exits
 
     padded = (jnp.pad(moves, spare), jnp.pad(exits, spare, constant_values=1))
-    return loops.fori_loop(0, blocks, eliminate_block, padded)[0][:states, :states]
+    return lax.fori_loop(0, blocks, eliminate_block, padded)[0][:states, :states]

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Bool, Int
 
-from jaxpg._xla import loops
 from jaxpg._xla.products import matmul, matvec, mixture
 from jaxpg.chains._diagonals import SparseChain, for_iteration
 from jaxpg.chains._sparse import SparseRows
@@ -38,7 +38,7 @@ def reachability(transitions: Array, actions: Bool[Array, "S A"]) -> Bool[Array,
 
     edges = mixture(actions.astype(transitions.dtype), transitions) > 0
     start = (edges | jnp.eye(len(edges), dtype=bool), jnp.array(True))
-    return loops.while_loop(lambda state: state[1], square, start)[0]
+    return lax.while_loop(lambda state: state[1], square, start)[0]
 
 
 def leaves_component(transitions: Transitions, actions: Bool[Array, "S A"]) -> Bool[Array, "S A"]:
@@ -115,5 +115,5 @@ def _settle(
         return wider, (wider != state[0]).any(), state[2] - 1
 
     first = (start, jnp.array(True), jnp.int32(most_passes(chain)))
-    result, moving, _ = loops.while_loop(lambda state: state[1] & (state[2] > 0), step, first)
+    result, moving, _ = lax.while_loop(lambda state: state[1] & (state[2] > 0), step, first)
     return result, ~moving

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from jaxpg._xla import loops
 from jaxpg._xla.products import materialise
 from jaxpg.chains._grounded import Vector
 
@@ -96,7 +95,7 @@ def iterate(equation: Equation, guess: Vector) -> Iterate:
         return (last.residual > target) & ~last.stuck & (last.products < equation.limit)
 
     first = _Round(guess, *equation.misfit(guess), jnp.int32(0), jnp.int32(0), jnp.array(False))
-    last = loops.while_loop(unfinished, run_round, first)
+    last = lax.while_loop(unfinished, run_round, first)
     return Iterate(last.solution, last.residual)
 
 
@@ -127,7 +126,7 @@ def sweep(
         )
 
     first: tuple[Array, ...] = (rough, jnp.float32(1), jnp.float32(2), jnp.int32(0))
-    x, *_, count = loops.while_loop(promising, advance, first)
+    x, *_, count = lax.while_loop(promising, advance, first)
     return x.astype(right.dtype), count
 
 
@@ -151,7 +150,7 @@ def _bicgstab(
         half = residual - alpha * moved
         turned = half - step(half)
         along, length = _dot(turned, half), _dot(turned, turned)
-        least = loops.cond(steadied, lambda: _dot(half, half), lambda: 0 * length)
+        least = lax.cond(steadied, lambda: _dot(half, half), lambda: 0 * length)
         along = jnp.copysign(jnp.maximum(abs(along), LEAST_COSINE * (least * length) ** 0.5), along)
         omega = jnp.where(length > 0, along / jnp.where(length > 0, length, 1), 1)
         x, residual = x + alpha * direction + omega * half, half - omega * turned
@@ -171,7 +170,7 @@ def _bicgstab(
         start,
         jnp.int32(0),
     )
-    x, *_, count = loops.while_loop(promising, advance, first)
+    x, *_, count = lax.while_loop(promising, advance, first)
     return x, count
 
 

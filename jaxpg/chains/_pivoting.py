@@ -6,7 +6,6 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxpg._xla import loops
 from jaxpg._xla.products import argmax, materialise, matvec, off_diagonal, vecmat
 from jaxpg.chains._grounded import Vector
 from jaxpg.chains._potential import Potential
@@ -45,7 +44,7 @@ def eliminate(moves: Float[Array, "S S"], exits: Vector) -> Elimination:
         return (work, left), (state, pivot, row)
 
     start = (jnp.concatenate([off_diagonal(moves), exits[:, None]], 1), jnp.ones(states + 1, bool))
-    (work, _), (order, pivots, rows) = loops.scan(step, start, length=states)
+    (work, _), (order, pivots, rows) = lax.scan(step, start, length=states)
     reference = ((order[:, None] == numbers) & (pivots[:, None] == 0)).any(0)
     ok = ((pivots == 0) | (pivots > limits.tiny / limits.eps)).all()
     return Elimination(work[:, :states], reference, order, rows, ok)
@@ -82,7 +81,7 @@ def substitute(elimination: Elimination, rewards: Vector, at_reference: Vector) 
         jnp.zeros_like(elimination.fundamental),
         jnp.zeros(states, bool),
     )
-    (totals, differences, _), _ = loops.scan(
+    (totals, differences, _), _ = lax.scan(
         step, start, (elimination.order, elimination.rows), reverse=True
     )
     return Potential(totals, differences - differences.T)

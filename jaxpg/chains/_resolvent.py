@@ -18,8 +18,8 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float
 
-from jaxpg._xla import loops
 from jaxpg._xla.batching import any_member, in_chunks, redo_where
+from jaxpg._xla.calls import jit
 from jaxpg._xla.products import matvec
 from jaxpg._xla.tangents import nan_unless
 from jaxpg.chains._fundamental import UNBLOCKED, fundamental_matrix
@@ -96,7 +96,7 @@ def _drop(moves: Array, x: Potential) -> Vector:
     return (moves * x.differences).sum(1)
 
 
-@jax.jit
+@jit
 def _factor(moves: Array, one_minus_gamma: Array, reference: Array) -> _Factors:
     exits = one_minus_gamma + reference
     fundamental = in_chunks(fundamental_matrix, moves.nbytes, UNBLOCKED**2)(moves, exits)
@@ -112,7 +112,7 @@ def _factor(moves: Array, one_minus_gamma: Array, reference: Array) -> _Factors:
     )
 
 
-@jax.jit
+@jit
 def _solve(factors: _Factors, right: Unknowns) -> Unknowns:
     fundamental, reference = factors.fundamental, factors.reference
     grounded, rewards = Grounded(Inverse.of(fundamental), reference), right.relative.values
@@ -135,7 +135,7 @@ def _solve(factors: _Factors, right: Unknowns) -> Unknowns:
     return Unknowns(_grounded_solve(factors, rewards - gain.values), gain)
 
 
-@jax.jit
+@jit
 def _solve_transposed(factors: _Factors, right: Unknowns) -> Unknowns:
     return jax.vjp(lambda b: _solve(factors, b), right)[1](right)[0]
 
@@ -169,5 +169,5 @@ def _grounded_solve(factors: _Factors, rewards: Vector) -> Potential:
         return jnp.where(factors.is_split, differences, plain.differences)
 
     return plain._replace(
-        differences=loops.cond(factors.any_split, substituted, lambda: plain.differences)
+        differences=lax.cond(factors.any_split, substituted, lambda: plain.differences)
     )

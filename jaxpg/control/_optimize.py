@@ -11,7 +11,6 @@ from jax.tree_util import Partial
 from jaxtyping import Array
 
 from jaxpg._display import readable
-from jaxpg._xla import loops
 from jaxpg._xla.promotion import with_promotion
 from jaxpg._xla.tracing import bounded_jit, traced
 from jaxpg.bellman._criterion import Criterion
@@ -164,12 +163,12 @@ def _run(
         params, state, ok, history = carry
         objective, advance = _assess(ascent, descent, best, params)
         wanted = (index % every == 0) | (index == steps)
-        recorded = loops.cond(wanted, partial(record, params), partial(blank, entry[1]))
+        recorded = lax.cond(wanted, partial(record, params), partial(blank, entry[1]))
         # A step that is not kept writes to the place of the next one that is.
         put = partial(lax.dynamic_update_index_in_dim, index=-(-index // every), axis=0)
         history = jax.tree.map(put, history, (objective, recorded))
         drawn = None if key is None else jax.random.fold_in(key, taken + index)
-        params, state, sound = loops.cond(
+        params, state, sound = lax.cond(
             index < steps,
             partial(advance, state, drawn),
             lambda: (params, state, jnp.isfinite(objective)),
@@ -177,7 +176,7 @@ def _run(
         return tree_nan_unless(params, sound), state, ok & sound, history
 
     first = (params, state, jnp.array(True), blank(entry, len(kept)))
-    params, state, ok, (objectives, records) = loops.fori_loop(0, steps + 1, one_pass, first)
+    params, state, ok, (objectives, records) = lax.fori_loop(0, steps + 1, one_pass, first)
     return Run(params, objectives, records, state, ok, taken + kept)
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxpg._xla.promotion import jit
+from jaxpg._xla.calls import jit
 from jaxpg._xla.tangents import nan_unless
 from jaxpg.bellman._criterion import Comparison, Criterion, time_steps
 from jaxpg.bellman._prepare import widened

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from jaxpg._xla.promotion import jit, with_promotion
+from jaxpg._xla.calls import jit
+from jaxpg._xla.promotion import with_promotion
 from jaxpg._xla.tangents import nan_unless
 from jaxpg.bellman._criterion import Criterion, time_steps
 from jaxpg.bellman._greedy import TIE, relative_returns, respond_by_time

@@ -18,7 +18,6 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxpg._status import Status, status_unless
-from jaxpg._xla import loops
 from jaxpg._xla.batching import Output, in_chunks
 from jaxpg._xla.products import common_part, matvec, mixture, ratio, sum_over, vecmat
 from jaxpg._xla.tangents import adjoint_constant, tangent_only, with_tangent_of
@@ -116,7 +115,7 @@ def _backward_induction(steps: int, problem: Problem) -> Array:
     # A row that sums to 1 only within rounding would scale the values that follow it.
     problem = problem.normalised()[0]
     last = shifted_rewards(problem)
-    return loops.scan(lambda x, _: back_up(problem, x), last, length=steps, reverse=True)[1]
+    return lax.scan(lambda x, _: back_up(problem, x), last, length=steps, reverse=True)[1]
 
 
 def _with_derivatives(steps: int, given: Problem) -> tuple[Problem, Result]:
@@ -171,8 +170,8 @@ def _recursions(steps: int, given: Problem) -> tuple[Result, Array]:
         return gamma * advance(time, occupancy), occupancy
 
     tables, end = jnp.arange(steps) % len(pi), (jnp.zeros_like(gamma), jnp.zeros_like(start))
-    level, relative, middles = loops.scan(backward, end, tables, reverse=True)[1]
-    occupancy = loops.scan(forward, start, tables)[1]
+    level, relative, middles = lax.scan(backward, end, tables, reverse=True)[1]
+    occupancy = lax.scan(forward, start, tables)[1]
     next_values = gamma * _expected_next(problem, relative)
     returns = rewards + next_values
     scale = each(Problem.mean, abs(returns)) + abs(_later(relative)).max(1, keepdims=True)

@@ -19,7 +19,6 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxpg._status import Status, first_failure, status_unless
-from jaxpg._xla import loops
 from jaxpg._xla.batching import redo_where
 from jaxpg._xla.products import matvec
 from jaxpg._xla.tangents import nan_unless, with_tangent_of
@@ -266,7 +265,7 @@ def _head_starts(problem: Problem, choices: Choices) -> list[tuple[States, Table
         rewards=finite * problem.rewards,
         temperature=None,
     )
-    swept = loops.cond(
+    swept = lax.cond(
         (finite[:, 0] & ~settled).any(), lambda: sweep(bounded), lambda: (settled, seeking)
     )
     return [swept, (settled, seeking)]

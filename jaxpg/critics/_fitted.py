@@ -12,10 +12,9 @@ from jax.tree_util import Partial
 from jaxtyping import Array
 
 from jaxpg._display import readable
-from jaxpg._xla import loops
 from jaxpg._xla.batching import any_member
+from jaxpg._xla.calls import jit
 from jaxpg._xla.products import ratio
-from jaxpg._xla.promotion import jit
 from jaxpg._xla.tracing import bounded_jit, traced
 from jaxpg.bellman._criterion import Criterion, time_steps
 from jaxpg.critics._descent import Descent, Loss, start_descent, tree_nan_unless
@@ -86,11 +85,11 @@ def reached(mdp: Model, analysis: Analysis, visits: Array, possible: Array) -> A
 
     def search() -> Array:
         if seen.ndim == 1:
-            return loops.while_loop(lambda state: state[1], widen, (seen, jnp.array(True)))[0]
+            return lax.while_loop(lambda state: state[1], widen, (seen, jnp.array(True)))[0]
         by_time = jnp.broadcast_to(possible, (*seen.shape, mdp.num_actions))
-        return loops.scan(advance, seen[0], (seen, by_time))[1]
+        return lax.scan(advance, seen[0], (seen, by_time))[1]
 
-    return loops.cond(any_member(~seen.all()), search, lambda: seen)
+    return lax.cond(any_member(~seen.all()), search, lambda: seen)
 
 
 def probe(like: Array, seed: int = 0) -> Array:
@@ -226,7 +225,7 @@ def _fit(fit: _Fit, descent: Descent, state: Any, weights: Params, steps: int) -
         weights, state, sound = descent.step(fit.loss, state, weights, value, slope, slope)
         return weights, state, ok & sound
 
-    weights, _, ok = loops.fori_loop(0, steps, step, (weights, state, fit.valid))
+    weights, _, ok = lax.fori_loop(0, steps, step, (weights, state, fit.valid))
     values, error = fit.predict(weights), jnp.sqrt(fit.error(weights))
     pull_back = jax.vjp(lambda w: fit.importance * fit.predict(w), weights)[1]
     residual = stationarity(pull_back, fit.targets - values, fit.targets)

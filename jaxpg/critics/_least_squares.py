@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxpg._xla import loops
 from jaxpg._xla.batching import any_member
 from jaxpg._xla.products import matmul, ratio
 from jaxpg._xla.tangents import nan_unless, with_tangent_of
@@ -55,7 +54,7 @@ def solve_by_rows(
         return (rest, basis.at[index].set(unit)), (column, equation / length**2, ~found)
 
     start = (rows, jnp.zeros((count, rows.shape[1]), rows.dtype))
-    (_, basis), (columns, equations, dependent) = loops.scan(take_row, start, jnp.arange(count))
+    (_, basis), (columns, equations, dependent) = lax.scan(take_row, start, jnp.arange(count))
     inverse = _invert(matmul(equations, columns.T) + jnp.diag(dependent))
     solution = matmul(inverse, matmul(equations, targets))
     # Normal equations square the condition number; one correction wins those digits back.
@@ -78,7 +77,7 @@ def _invert(matrix: Float[Array, "n n"]) -> Array:
         row = jnp.where(own, 1, work[index]) / work[index, index]
         return jnp.where(own[:, None], row, jnp.where(own, 0, work) - work[:, index, None] * row)
 
-    return loops.fori_loop(0, len(matrix), step, matrix)
+    return lax.fori_loop(0, len(matrix), step, matrix)
 
 
 def solve_by_products(
@@ -141,7 +140,7 @@ def solve_by_products(
         return flexible | (still & (jnp.linalg.norm(found) < 0.05))
 
     if strict:
-        trusted &= loops.cond(any_member(~flexible), is_resolved, lambda: jnp.array(True))
+        trusted &= lax.cond(any_member(~flexible), is_resolved, lambda: jnp.array(True))
     return with_tangent_of(solution, matrix(potential)) * nan_unless(trusted, like.dtype)
 
 
@@ -168,4 +167,4 @@ def _conjugate_gradients(matrix: Linear, right_side: Array, limit: int) -> Array
 
     zeros = jnp.zeros_like(first)
     start: tuple[Array, ...] = (zeros, first, first, size, zeros, size, jnp.zeros((), int))
-    return loops.while_loop(unfinished, step, start)[4] * scale
+    return lax.while_loop(unfinished, step, start)[4] * scale

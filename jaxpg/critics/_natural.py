@@ -15,7 +15,6 @@ from jax.flatten_util import ravel_pytree
 from jax.tree_util import Partial
 from jaxtyping import Array, Float
 
-from jaxpg._xla import loops
 from jaxpg._xla.batching import any_member
 from jaxpg._xla.tangents import nan_unless
 from jaxpg._xla.tracing import bounded_jit
@@ -138,7 +137,7 @@ def _fit_flat(
     matches = abs(image - scale * test) <= 256 * jnp.finfo(test.dtype).eps * scale
     tabular = support.log_linear & matches.all()
     log_weights = log_visits[..., None] + support.log_pi
-    weights = loops.cond(
+    weights = lax.cond(
         any_member(analysis.has_gradient & ~tabular),
         lambda: _fit_any(slopes, point, pi, used, log_weights, targets, strict),
         lambda: transposed(targets) / jnp.where(scale > 0, scale, 1),
@@ -278,6 +277,4 @@ def _fit_any(
         return least_rank(*lax.stop_gradient((rows, noise))) <= rank
 
     singular = any_member(rank < jnp.minimum(kept.sum(), like.size))
-    return weights * nan_unless(
-        loops.cond(singular, is_resolved, lambda: jnp.array(True)), pi.dtype
-    )
+    return weights * nan_unless(lax.cond(singular, is_resolved, lambda: jnp.array(True)), pi.dtype)

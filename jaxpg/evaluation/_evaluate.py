@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from jaxtyping import Array
 
-from jaxpg._xla.promotion import jit
+from jaxpg._xla.calls import jit
 from jaxpg.bellman._attempts import with_lazy_fallback
 from jaxpg.bellman._criterion import Criterion, time_steps
 from jaxpg.bellman._public import Evaluation
@@ -37,7 +37,7 @@ def evaluate(mdp: Model, pi: Any, criterion: Criterion) -> Evaluation:
 
 
 @with_lazy_fallback
-@jit
+@jit(may_vary=True)
 def _evaluate(mdp: Model, table: Array, criterion: Criterion) -> tuple[Evaluation, Array]:
     evaluation = analyse(mdp, table, criterion).evaluation
     return evaluation, evaluation.status

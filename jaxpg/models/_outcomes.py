@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from jaxpg._xla import loops
 from jaxpg._xla.products import iota
 from jaxpg.chains._sparse import Tails
 
@@ -77,7 +76,7 @@ def _tail_sampler(tails: Tails) -> Callable[[Array, Array], Array]:
             return jnp.where(beyond, middle + 1, low), jnp.where(beyond, high, middle)
 
         bounds = (ends[tail] - sizes[tail], ends[tail] - 1)
-        return possible[loops.fori_loop(0, len(sums).bit_length(), halve, bounds)[0]]
+        return possible[lax.fori_loop(0, len(sums).bit_length(), halve, bounds)[0]]
 
     return draw
 

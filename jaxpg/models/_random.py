@@ -10,8 +10,7 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Int
 
-from jaxpg._xla import loops
-from jaxpg._xla.promotion import jit
+from jaxpg._xla.calls import jit
 from jaxpg.models._arguments import start_distribution
 from jaxpg.models._checks import check_count, is_traced
 from jaxpg.models._mdp import MDP
@@ -140,4 +139,4 @@ def _successors(key: Array, states: int, actions: int, size: int) -> Int[Array, 
         repeated = ((chosen == chosen[place]) & earlier).any(0)
         return chosen.at[place].set(jnp.where(repeated, lasts[place], chosen[place]))
 
-    return jnp.moveaxis(loops.fori_loop(1, size, settle, draws), 0, -1)
+    return jnp.moveaxis(lax.fori_loop(1, size, settle, draws), 0, -1)

@@ -16,7 +16,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
 from jaxpg._display import readable
-from jaxpg._xla.promotion import jit
+from jaxpg._xla.calls import jit
 from jaxpg._xla.tracing import bounded_jit
 from jaxpg.bellman._criterion import Criterion
 from jaxpg.control._optimize import traced_gradient

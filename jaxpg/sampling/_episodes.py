@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array
 
-from jaxpg._xla import loops
 from jaxpg._xla.products import matmul
 from jaxpg.models._outcomes import look_up, position
 from jaxpg.sampling._rollouts import simulator, sum_tree
@@ -107,9 +107,9 @@ def episode_sampler(setting: Setting, window: int | None = None) -> Callable[[Ar
 
         times = first + jnp.arange(block, dtype="int32")
         uniforms = jax.random.uniform(jax.random.fold_in(key, first), (block, 2), dtype)
-        walk, (entries, weights, *terms) = loops.scan(step, walk, (times, *uniforms.T))
+        walk, (entries, weights, *terms) = lax.scan(step, walk, (times, *uniforms.T))
         end = (jnp.zeros((), dtype), jnp.ones((), dtype))
-        _, (returns, reach) = loops.scan(backward, end, tuple(terms), reverse=True)
+        _, (returns, reach) = lax.scan(backward, end, tuple(terms), reverse=True)
         return walk, _Steps(entries, weights, returns, reach)
 
     def run_together(keys: Array, counted: Array) -> Sums:
@@ -135,7 +135,7 @@ def episode_sampler(setting: Setting, window: int | None = None) -> Callable[[Ar
         if block == limit:
             _, walks, credit, visits, _ = add_block((*first, None))
         else:
-            _, walks, credit, visits, _ = loops.while_loop(
+            _, walks, credit, visits, _ = lax.while_loop(
                 lambda carry: carry[1].alive.any() & (carry[0] < LONGEST),
                 add_block,
                 (*first, jnp.tile(zeros, (len(keys), 1))),
@@ -153,7 +153,7 @@ def episode_sampler(setting: Setting, window: int | None = None) -> Callable[[Ar
             new = run_together(key[None] if episodes == 1 else keys, numbers < episodes)
             return Sums(sums.credit + new.credit, sums.visits + new.visits, sums.ok & new.ok)
 
-        sums = loops.fori_loop(0, rounds, add_round, Sums(zeros, zeros, ok))
+        sums = lax.fori_loop(0, rounds, add_round, Sums(zeros, zeros, ok))
         credit, visits = (x.reshape(setting.pi.shape) * (scale / episodes) for x in sums[:2])
         return Sums(credit, visits, sums.ok)
 

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.tree_util import Partial
 from jaxtyping import Array
 
-from jaxpg._xla import loops
-from jaxpg._xla.promotion import jit
+from jaxpg._xla.calls import jit
 from jaxpg._xla.tracing import bounded_jit, traced
 from jaxpg.bellman._criterion import Criterion
 from jaxpg.critics._descent import Loss, start_descent, tree_nan_unless
@@ -174,7 +174,7 @@ def _learn(
 
     zeros = jnp.zeros(mdp.num_states, setting.dtype)
     carry = (*start, zeros, zeros, jnp.array(True))
-    (weights, *_, ok), _ = loops.scan(step, carry, jax.random.split(key, steps))
+    (weights, *_, ok), _ = lax.scan(step, carry, jax.random.split(key, steps))
     return LearntCritic._make((*tree_nan_unless((weights, critic(weights)), ok), ok))
 
 

@@ -8,9 +8,8 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
-from jaxpg._xla import loops
+from jaxpg._xla.calls import jit
 from jaxpg._xla.products import mixture
-from jaxpg._xla.promotion import jit
 from jaxpg._xla.tangents import nan_unless
 from jaxpg._xla.tracing import bounded_jit
 from jaxpg.bellman._criterion import Criterion
@@ -96,7 +95,7 @@ def _limited(setting: Setting, steps: int) -> tuple[Array, Array]:
 
     if returns is None:
         last = look_up(values, steps) if setting.bootstraps else jnp.zeros_like(values[0])
-        returns = loops.scan(backward, last, times, reverse=True)[1]
+        returns = lax.scan(backward, last, times, reverse=True)[1]
     returns = look_up(returns, times)
     returns -= (look_up(setting.pi, times) * returns).sum(-1, keepdims=True)
     weights = setting.scale * forward.result.occupancy[..., None] * returns
@@ -164,7 +163,7 @@ def _variance(
             future = (look_up(pi, time) * mdp.expectation(later)).sum(-1)
             return earned[time] + gamma**power * future, later
 
-        first, later = loops.scan(backward, jnp.zeros_like(earned[0]), steps, reverse=True)
+        first, later = lax.scan(backward, jnp.zeros_like(earned[0]), steps, reverse=True)
         return (start * first).sum(), later
 
     ones = jnp.ones((len(steps), mdp.num_states), table.dtype)

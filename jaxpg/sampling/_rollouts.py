@@ -9,9 +9,8 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxpg._display import readable
-from jaxpg._xla import loops
+from jaxpg._xla.calls import jit
 from jaxpg._xla.products import screened, sum_of_terms
-from jaxpg._xla.promotion import jit
 from jaxpg._xla.tangents import nan_unless
 from jaxpg.chains._transitions import row_tolerance
 from jaxpg.models._checks import check_count
@@ -94,7 +93,7 @@ def _rollout(
         return carry, (state, action, reward, successor, terminated, truncated, valid)
 
     first = (model.start.draw(uniforms[0, 0]), jnp.int32(0), jnp.array(True))
-    _, fields = loops.scan(step, first, (jnp.arange(steps) == steps - 1, *uniforms[1:].T))
+    _, fields = lax.scan(step, first, (jnp.arange(steps) == steps - 1, *uniforms[1:].T))
     return Rollout._make((*fields, ok))
 
 

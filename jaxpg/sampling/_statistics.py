@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.scipy.special import betainc, ndtri
 from jaxtyping import Array
 
-from jaxpg._xla import loops
+from jaxpg._xla.calls import jit
 from jaxpg._xla.products import matmul
-from jaxpg._xla.promotion import jit
 
 SKETCH = 256  # longer gradients are hashed to this length, which nearly keeps distances
 FEWEST = 30  # samples, below which nothing is concluded
@@ -90,7 +90,7 @@ def gather(draw: Callable[[Array], Array], samples: int, width: int, ignored: Ar
 
     zeros = jnp.zeros_like(ignored)
     blank = (zeros, jnp.zeros((len(along),) * 2, zeros.dtype), jnp.zeros(3, zeros.dtype))
-    _, centre, unit, (total, products, (spread, second, fourth), third) = loops.while_loop(
+    _, centre, unit, (total, products, (spread, second, fourth), third) = lax.while_loop(
         lambda carry: (carry[0] < samples) & jnp.isfinite(carry[3][2][0]),
         add,
         (jnp.int32(0), zeros, jnp.ones((), zeros.dtype), (*blank, jnp.zeros_like(along))),

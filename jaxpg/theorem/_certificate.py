@@ -15,7 +15,6 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from jaxpg._xla import loops
 from jaxpg.bellman._criterion import Criterion
 from jaxpg.chains._potential import Potential
 from jaxpg.chains.solvers import choose_solvers
@@ -213,7 +212,7 @@ class Certificate:
             onward = (policies[time % len(policies)] * model.expect(later)).sum(-1)
             return (rewards[time] + model.gamma * onward,) * 2
 
-        values = loops.scan(step, 0 * model.start, jnp.arange(len(rewards)), reverse=True)[1]
+        values = lax.scan(step, 0 * model.start, jnp.arange(len(rewards)), reverse=True)[1]
         return Values(jnp.zeros_like(values[:, :1]), values)
 
 

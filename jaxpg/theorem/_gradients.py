@@ -9,8 +9,7 @@ import jax.numpy as jnp
 from jax.tree_util import Partial
 from jaxtyping import Array
 
-from jaxpg._xla.loops import varying
-from jaxpg._xla.promotion import jit
+from jaxpg._xla.calls import jit, varying
 from jaxpg._xla.tangents import nan_unless
 from jaxpg._xla.tracing import bounded_jit, traced
 from jaxpg.bellman._attempts import with_lazy_fallback

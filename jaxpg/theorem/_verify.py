@@ -12,9 +12,7 @@ from jaxtyping import Array
 
 from jaxpg._display import readable
 from jaxpg._xla.batching import in_chunks
-from jaxpg._xla.precision import in_float64
-from jaxpg._xla.loops import varying
-from jaxpg._xla.promotion import jit
+from jaxpg._xla.calls import in_float64, jit, varying
 from jaxpg._xla.tangents import with_tangent_of
 from jaxpg.bellman._attempts import with_lazy_fallback
 from jaxpg.bellman._criterion import Criterion

@@ -4,9 +4,9 @@ It gives up after a few steps on a chain that does not, which `LU` then factors.
 """
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array
 
-from jaxpg._xla import loops
 from jaxpg._xla.batching import redo_where
 from jaxpg._xla.products import matvec, max_over, mixture, sum_over, vecmat
 from jaxpg.chains._grounded import Vector
@@ -81,7 +81,7 @@ def _iterate(
     # Starting from a step of the chain leaves the probability of a rarely entered state small.
     guess = one_minus_gamma * start + gamma * sum_over(chain) / len(chain)
     first = (rewards - rewards[0], guess, *jnp.array([1, 8], chain.dtype))
-    relative, distribution, change, _ = loops.while_loop(is_promising, step, first)
+    relative, distribution, change, _ = lax.while_loop(is_promising, step, first)
     return Estimate(
         rewards[0] + gamma * sum_over(chain[0] * relative),
         relative,
