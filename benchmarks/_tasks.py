@@ -43,9 +43,14 @@ class Task:
         return self.contest(model(*arrays[:2]), arrays, jit)
 
     def contest(self, mdp, arrays, jit=True):
-        bind = partial(jitted, mapped=arrays[0].ndim == 4) if jit else _bound
+        """A batch of logits may share one model."""
+        axes = tuple(
+            0 if x.ndim > rank else None for x, rank in zip(arrays, (3, 2, 2), strict=True)
+        )
+        bind = partial(jitted, mapped=0 in axes and axes) if jit else _bound
+        ours = partial(jitted, mapped=0 in axes and axes[1:]) if jit else _plain_call
         return Contest(
-            (bind if jit else _plain_call)(self.ours, mdp, arrays[2]),
+            ours(self.ours, mdp, arrays[2]),
             {name: bind(function, *arrays) for name, function in self.others.items()},
             {name: partial(peer, *arrays) for name, peer in self.peers.items()},
             read=jitted(jnp.sum, arrays[0]).run,
@@ -81,7 +86,10 @@ def on_host(function):
 
 
 def jitted(function, *arguments, mapped=False):
-    """A compiled call. Rows with the same function and shapes share one executable."""
+    """A compiled call. Rows with the same function and shapes share one executable.
+
+    `mapped` is true for a batch of every argument, or else it may give their axes.
+    """
     leaves, tree = jax.tree.flatten(arguments)
     shapes = tuple(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves)
     executable, seconds, memory = _executable(
@@ -92,7 +100,7 @@ def jitted(function, *arguments, mapped=False):
 
 @cache
 def _executable(function, mapped, tree, shapes, x64):
-    function = jax.vmap(function) if mapped else function
+    function = jax.vmap(function, 0 if mapped is True else mapped) if mapped else function
     executable, seconds = compile_cold(function, *jax.tree.unflatten(tree, shapes))
     use = executable.memory_analysis()
     held = use.argument_size_in_bytes + use.temp_size_in_bytes + use.output_size_in_bytes

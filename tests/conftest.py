@@ -12,6 +12,8 @@ from jaxpg.cli import main
 
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_numpy_dtype_promotion", "strict")
 
 # These start first, so that no worker is left alone with one at the end.
 LONG_FILES = ["documentation", "derivatives", "planted_errors", "long_episodes", "sparse", "solve"]

@@ -33,14 +33,14 @@ def raising(error):
 def test_a_pattern_is_a_group_or_a_regular_expression():
     assert {row.group for row in selected(ROWS, ["gradient"])} == {"gradient"}
     assert {row.group for row in selected(ROWS, ["ring.* 512x"])} == {"slow", "float32", "solve"}
-    assert {row.group for row in selected(ROWS, ["verify", "Taxi"])} == {"verify", "published"}
+    assert {row.group for row in selected(ROWS, ["verify", "ICU"])} == {"verify", "published"}
     assert resized(selected(ROWS, [])) == ROWS  # so no two rows have the same label
     with pytest.raises(ValueError, match="no row matches 'gradeint'"):
         selected(ROWS, ["verify", "gradeint"])
 
 
 def test_sizes_replace_those_of_each_kind_of_row():
-    rows = resized(selected(ROWS, ["slow", "jitted", "Taxi"]), [Size(3, 5, 7)], scale=2)
+    rows = resized(selected(ROWS, ["slow", "jitted", "ICU"]), [Size(3, 5, 7)], scale=2)
     assert [row.size for row in rows] == [(6, 5, 7), (6, 5, 7), (None, 5, 7), None, None]
 
 

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 import jaxpg
-from benchmarks import GAMMA, _plain
+from benchmarks import GAMMA, _plain, _structured
 from benchmarks._row import Row, Skip
 from benchmarks.rows.control import SOLVE, solve_task
 from benchmarks.rows.gradients import DISCOUNTED, value_and_gradient
@@ -17,10 +17,7 @@ from benchmarks.rows.gradients import DISCOUNTED, value_and_gradient
 def _taxi():
     if not importlib.util.find_spec("gymnasium"):
         raise Skip("needs gymnasium")
-    import gymnasium
-
-    newest = max(name for name in gymnasium.registry if name.startswith("Taxi-"))
-    return jaxpg.from_gymnasium(newest)
+    return _structured.from_gymnasium("Taxi")
 
 
 @cache
@@ -34,7 +31,7 @@ def _discount(mdp, criterion):
     return GAMMA if criterion is DISCOUNTED else 1.0 - np.asarray(mdp.terminal)
 
 
-def _gradient(mdp, criterion):
+def gradient_task(mdp, criterion):
     discount = _discount(mdp, criterion)
 
     def plain(*arguments):
@@ -61,5 +58,5 @@ def rows(sepsis):
     return [
         Row("published", name + suffix, None, partial(_contest, task, load, criterion), model)
         for model, load, criterion, suffix in models
-        for name, task in [("gradient", _gradient), ("solve", _solve)]
+        for name, task in [("gradient", gradient_task), ("solve", _solve)]
     ]

@@ -109,7 +109,7 @@ def _everywhere(compute: Compute, size: int, chunk: int, avals: Sequence[Any]) -
 
 def _where_needed(compute: Compute, chunk: int, needed: Array, before: list[Array]) -> list[Array]:
     if chunk == len(needed):
-        return [*map(partial(jax.vmap(jnp.where), needed), compute(jnp.int32(0)), before)]
+        return jax.tree.map(partial(jax.vmap(jnp.where), needed), compute(jnp.int32(0)), before)
     numbers = jnp.arange(len(needed), dtype=jnp.int32)
     # Those that need it come first, and the last of them is repeated.
     order = jnp.minimum(jnp.where(needed, numbers, len(needed)).sort(), (needed * numbers).max())

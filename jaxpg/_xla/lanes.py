@@ -19,10 +19,11 @@ from jaxtyping import Array
 
 from jaxpg._xla.products import UNROLLED, materialise, matmul, slices, written_out
 
-ELEMENTWISE = frozenset(
-    "abs add add_any and clamp convert_element_type copy div eq exp ge gt integer_pow is_finite le "  # noqa: SIM905
-    "log log1p lt materialise max min mul ne neg not or pow select_n sign sqrt square stop_gradient sub".split()
-)
+ELEMENTWISE = {
+    *("abs", "add", "add_any", "and", "clamp", "convert_element_type", "copy", "div", "eq", "exp"),
+    *("ge", "gt", "integer_pow", "is_finite", "le", "log", "log1p", "lt", "materialise", "max"),
+    *("min", "mul", "ne", "neg", "not", "or", "select_n", "sqrt", "stop_gradient", "sub"),
+}
 FOLDS = {
     "reduce_sum": lax.add,
     "reduce_max": lax.max,
@@ -158,7 +159,9 @@ class Lanes(NamedTuple):
         if not moving and len(arrays) == 1:
             return lax.dynamic_slice(arrays[0], corner, shape, allow_negative_indices=False)
         if not moving:
-            return lax.dynamic_update_slice(*arrays, corner, allow_negative_indices=False)
+            return lax.dynamic_update_slice(
+                arrays[0], arrays[1], corner, allow_negative_indices=False
+            )
         # If each member has its own row or column, selecting is faster than gathering.
         axis, whole, window = moving[0], arrays[0].shape, arrays[1].shape if arrays[1:] else shape
         if window != (*whole[:axis], 1, *whole[axis + 1 :]) or whole[axis] > 2 * UNROLLED:

@@ -162,7 +162,7 @@ def _(_size: int, batched: Any, matrix: Array, vector: Array) -> tuple[Any, Any]
         return jax.vmap(_by_quarters, (0, 0 if batched[1] else None))(matrix, vector), (True, True)
     # A matrix that the batch shares is read once for all.
     products = jax.vmap(matmul, (None, 0))(matrix, vector)
-    return (products, _in_one_pass(matrix, vector[0])[1]), (True, False)
+    return (products, jnp.where(matrix.min(-1) >= 0, matrix.sum(-1), 2)), (True, False)
 
 
 def take_at_argmax(values: Float[Array, "n k"], keys: Float[Array, "n k"]) -> Array:

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 import jaxpg
 from jaxpg import Average, Discounted, Status, Total
 from jaxpg.bellman._attempts import attempt
-from jaxpg.chains.solvers import GTH, Krylov, PivotedGTH, PowerIteration
+from jaxpg.chains.solvers import GTH, LU, Krylov, PivotedGTH, PowerIteration
 from tests.support.hard_models import masked
 from tests.support.oracle import softmax_answer
 
@@ -19,7 +19,9 @@ EVERYWHERE = np.indices((6, 3, 6))[2]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("solver", [GTH(), PowerIteration(), PivotedGTH(), Krylov()], ids=repr)
+@pytest.mark.parametrize(
+    "solver", [GTH(), LU(), PowerIteration(), PivotedGTH(), Krylov()], ids=repr
+)
 @pytest.mark.parametrize("criterion", [Discounted(0.9, 0.25), Average(0.25), Total(0.25)], ids=repr)
 def test_every_solver_under_every_criterion(solver, criterion, monkeypatch):
     monkeypatch.setattr("jaxpg.models._model.DENSE_STATES", 0)

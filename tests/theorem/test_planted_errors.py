@@ -32,16 +32,16 @@ discounted | bellman._criterion:Criterion._pose | Problem(transitions, rewards, 
 discounted | bellman._criterion:Criterion._pose | rewards, initial, mdp | rewards, initial[::-1], mdp
 discounted | chains._problem:Problem.neg_log_pi | 0, -logs) | 0, logs)
 horizon    | chains._problem:Problem.centred | * self.mask | * self.mask * 2
-discounted | models._tables:condition | , mass, vector_sum | , 1 + 0 * mass, vector_sum
+discounted | models._tables:condition | , mass, valid | , 1 + 0 * mass, valid
 discounted | models._tables:policy_table | return pi.astype(dtype) | return pi.astype(dtype)[::-1]
 discounted | chains._fundamental:fundamental_matrix | (moves, exits) | (1.02 * moves, exits)
-average    | chains._grounded:Grounded.distribution | return one_minus | return 0.01 + one_minus
-average    | chains.solvers._gth:GTH.poisson | (relative=bias) | (relative=bias, distribution=2 * found.distribution)
-average    | chains.solvers._gth:GTH.poisson | - vector_sum( | - 0 * vector_sum(
+average    | chains.solvers._gth:GTH.estimate | distribution = one_minus | distribution = 0.01 + one_minus
+average    | chains.solvers._gth:GTH.poisson | (relative=bias, | (relative=bias, occupancy=2 * found.distribution,
+average    | chains.solvers._gth:GTH.poisson | relative - ( | relative - 0 * (
 discounted | bellman._result:Result.from_chain | objective=objective | objective=objective + 1
 discounted | chains.solvers._gth:_solution | level + relative | relative
-total      | chains.solvers._gth:_until_absorbed | vecmat(problem.initial, fundamental) | matvec(fundamental, problem.initial)
-total      | chains.solvers._gth:_until_absorbed | & unpaid & no_underflow | + (problem.initial == problem.initial.min())
+total      | chains.solvers._gth:GTH.transient | solve_transposed( | solve(
+total      | chains.solvers._gth:GTH.transient | inverse = | absorbing += problem.initial == problem.initial.min(); inverse =
 classes    | chains.solvers._pivoted_gth:PivotedGTH.poisson | .distribution(problem.initial, | .distribution(problem.initial[::-1],
 classes    | chains.solvers._pivoted_gth:PivotedGTH.poisson | transient_visits=visits | transient_visits=0 * visits
 classes    | chains.solvers._pivoted_gth:PivotedGTH.poisson | gain_advantages= | gain_advantages=2 *
@@ -56,7 +56,7 @@ discounted | theorem._gradients:linearised | pull_back(weights | pull_back(1.02 
 discounted | bellman._result:Result.report | - problem.bonus() | + problem.bonus()
 discounted | bellman._result:Result.report | advantages=advantages | advantages=-advantages
 average    | criteria._average:AverageResult.report | = self.gain * | = 1.02 * self.gain *
-classes    | chains.solvers._pivoted_gth:PivotedGTH.poisson | grounded = from | bias = bias._replace(values=bias.values + (c := limit(jnp.arange(6.0, dtype=gain.dtype))) - problem.initial @ c); grounded = from
+classes    | chains.solvers._pivoted_gth:PivotedGTH.poisson | grounded = Gr | bias = bias._replace(values=bias.values + (c := limit(jnp.arange(6.0, dtype=gain.dtype))) - problem.initial @ c); grounded = Gr
 total      | criteria._total:TotalResult.report | finite.q_values + | jnp.nan + finite.q_values +
 total      | criteria._total:TotalResult.report | finite.advantages + | jnp.inf + finite.advantages +
 total      | criteria._total:TotalResult.report | + self.infinite_visits | + jnp.where(self.recurrent, jnp.inf, 0)
@@ -105,7 +105,7 @@ def test_a_solver_cannot_excuse_an_error_by_its_own_estimate(monkeypatch):
     plant(
         monkeypatch,
         "chains.solvers._gth:_solution",
-        "broadcast_to(error",
-        "broadcast_to(1e5 * error",
+        "error += scale",
+        "error += 1e5 * scale",
     )
     assert not check("discounted").conclusive

@@ -14,6 +14,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxpg
+from jaxpg._xla import chunks
 from tests.support.hard_models import draw, masked, stack
 
 STATES, ACTIONS = 4, 3
@@ -204,6 +205,7 @@ def test_the_accelerator_branches_give_the_same_results(states, monkeypatch):
     mdps = jaxpg.MDP.batch(transitions, rewards)
 
     monkeypatch.setattr(jax.lax, "platform_dependent", lambda *args, cpu, default: default(*args))
+    monkeypatch.setattr(chunks, "CPU_CHUNK_BYTES", chunks.ACCELERATOR_CHUNK_BYTES)
     jax.clear_caches()
     try:
         found = jax.vmap(

@@ -6,10 +6,11 @@ from jaxpg.chains._transitions import is_sparse
 from jaxpg.chains.solvers._base import ChainSolver
 from jaxpg.chains.solvers._gth import GTH
 from jaxpg.chains.solvers._krylov import Krylov
+from jaxpg.chains.solvers._lu import LU
 from jaxpg.chains.solvers._pivoted_gth import PivotedGTH
 from jaxpg.chains.solvers._power_iteration import PowerIteration
 
-__all__ = ["GTH", "ChainSolver", "Krylov", "PivotedGTH", "PowerIteration", "choose_solvers"]
+__all__ = ["GTH", "LU", "ChainSolver", "Krylov", "PivotedGTH", "PowerIteration", "choose_solvers"]
 
 
 def choose_solvers(problem: Problem) -> tuple[ChainSolver, ...]:
@@ -17,7 +18,7 @@ def choose_solvers(problem: Problem) -> tuple[ChainSolver, ...]:
 
     - Sparse transitions, which only large models keep: `Krylov`.
     - Up to 24 states: `GTH`, which eliminates a whole chunk of a batch at once, then `PivotedGTH`.
-    - More: `PowerIteration`, which eliminates if the chain mixes slowly, then `PivotedGTH`.
+    - More: `PowerIteration`, which is `LU` if the chain mixes slowly, then `PivotedGTH`.
     """
     if is_sparse(problem.transitions):
         return (Krylov(),)

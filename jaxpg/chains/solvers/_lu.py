@@ -29,12 +29,12 @@ class LU(GTH):
         row, column, numbers = iota(moves, 0), iota(moves, 1), iota(exits)
         # A pivot can tie with another entry of its row. Falling scales prevent a swap.
         scales = (len(exits) - numbers).astype(exits.dtype)
-        generator = jnp.where(row == column, (exits + moves.sum(1))[:, None], -moves) * scales
-        lu, swaps, _ = without_deadlock(lax.linalg.lu)(generator.T)
+        transposed = jnp.where(row == column, exits + moves.sum(1), -moves.T) * scales[:, None]
+        lu, swaps, _ = without_deadlock(lax.linalg.lu)(transposed)
         # Divided by its pivot, each row's chances of moving on and of leaving should sum to 1.
         leaving = _substitute(lu, exits, lower=False, transposed=True)
         sums = scales * (leaving - matmul(jnp.where(column > row, lu.T, 0), 1 / scales))
-        lu = (lu.T * jnp.where(column > row, (1 / sums)[:, None], sums)).T
+        lu = lu * jnp.where(row > column, 1 / sums, sums[:, None])
         limit = error_budget(exits.dtype) * jnp.finfo(exits.dtype).eps
         lower, upper = (partial(_substitute, lu, lower=side) for side in (True, False))
         return Inverse(
