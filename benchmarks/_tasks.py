@@ -44,9 +44,7 @@ class Task:
 
     def contest(self, mdp, arrays, jit=True):
         """A batch of logits may share one model."""
-        axes = tuple(
-            0 if x.ndim > rank else None for x, rank in zip(arrays, (3, 2, 2), strict=True)
-        )
+        axes = tuple(0 if x.ndim > n else None for x, n in zip(arrays, (3, 2, 2), strict=True))
         bind = partial(jitted, mapped=0 in axes and axes) if jit else _bound
         ours = partial(jitted, mapped=0 in axes and axes[1:]) if jit else _plain_call
         return Contest(

@@ -17,6 +17,7 @@ import typer
 
 import jaxpg
 from jaxpg import cli
+from jaxpg._xla.promotion import with_promotion
 from tests.support import ROOT
 
 SOURCES = sorted((ROOT / "jaxpg").rglob("*.py"))
@@ -89,6 +90,7 @@ def as_case(page):
 
 
 @pytest.mark.parametrize("page", list(map(as_case, filter(blocks, PAGES))))
+@with_promotion  # as users run them
 def test_pages(page, tmp_path, monkeypatch, request):
     """A page's blocks share their names and files, and state what they claim as assertions."""
     request.addfinalizer(lambda: jax.config.update("jax_enable_x64", True))

@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxpg._xla import tuned
 from jaxpg._xla.products import sum_of_terms
+from jaxpg._xla.promotion import with_promotion
 
 UNCHECKED: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 # On a CPU, the terms of a block of this many entries stay in cache.
@@ -24,6 +25,7 @@ def add_at(size: int, index: Array, terms: Array, bound: Any) -> Array:
     return _joined([jnp.zeros(size, x.dtype).at[index].add(x, **UNCHECKED) for x in parts], unit)
 
 
+@with_promotion
 def spread(
     size: int, columns: Int[Array, "S K"], weights: Float[Array, "S K"], vector: Array, bound: Any
 ) -> Array:

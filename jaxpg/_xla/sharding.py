@@ -75,7 +75,7 @@ def _call(
     return function(*arguments, **keywords)
 
 
-@bounded_jit(static_argnames=("axes", "mesh", "names"))
+@bounded_jit(jax.jit, static_argnames=("axes", "mesh", "names"))
 def _run(
     member: Partial,
     arrays: list[Any],
@@ -83,7 +83,6 @@ def _run(
     mesh: Mesh | AbstractMesh,
     names: tuple[str, ...],
 ) -> Any:
-    # The solvers' loops start from constants, which `check_vma` rejects as not varying by device.
     return jax.shard_map(
         lambda member, *arrays: jax.vmap(partial(member), axes)(*arrays),
         mesh=mesh,

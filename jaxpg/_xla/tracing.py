@@ -39,8 +39,10 @@ def traced(function: Callable[..., Any], *arguments: Any) -> Partial:
     return _tracer(Opaque(key, function))(*arguments).value
 
 
-def bounded_jit(**options: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """`jax.jit`, which keeps programs for only the last `KEPT` structures of its arguments."""
+def bounded_jit(
+    jit: Any = jit, **options: Any
+) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """`jit`, which keeps programs for only the last `KEPT` structures of its arguments."""
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         compiled = lru_cache(KEPT)(lambda _: jit(function, **options))

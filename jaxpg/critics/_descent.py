@@ -12,6 +12,7 @@ from jax.tree_util import Partial
 from jaxtyping import Array
 
 from jaxpg._xla.closures import contents
+from jaxpg._xla.promotion import with_promotion
 from jaxpg._xla.tangents import nan_unless
 from jaxpg._xla.tracing import reads, traced
 from jaxpg.theorem._gradients import Params
@@ -89,6 +90,7 @@ def _takes_value(part: Any) -> bool:
     return "value" in keywords and "value_fn" not in keywords
 
 
+@with_promotion
 def _update(
     update: Callable[..., Any],
     value: Array,

@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxpg._xla.products import matvec, mixture
+from jaxpg._xla.promotion import with_promotion
 from jaxpg._xla.tangents import nan_unless
 from jaxpg.chains._transitions import normalised_rows
 from jaxpg.models._alignment import Axis, Names, aligned, axes_of
@@ -76,6 +77,7 @@ class Model(CheckedPytree, ABC):
     def num_actions(self) -> int:
         return self.rewards.shape[-1]
 
+    @with_promotion
     def chain(self, pi: Any) -> Any:
         """The transition matrix under `pi`: P_π[s, s'] = Σₐ π[s, a] P[s, a, s'].
 
@@ -85,6 +87,7 @@ class Model(CheckedPytree, ABC):
         rows, stochastic = normalised_rows(self._rows(), self.mask)
         return mixture(table * nan_unless(valid & stochastic, table.dtype), rows)
 
+    @with_promotion
     def expectation(self, values: Float[Array, " S"]) -> Float[Array, "S A"]:
         """The expected next value, Σ P[s, a, s'] values[s'], and 0 at forbidden actions."""
         values = aligned("values", values, *self._axes())

@@ -57,6 +57,7 @@ class StoredTails(NamedTuple):
         return tuple(x[probability > 0] for x in (state, action, successor, probability, reward))
 
 
+@with_promotion
 def checked_successors(successors: Any, probabilities: Any, *, batched: bool) -> tuple[Any, Any]:
     """Both arrays, with a row's own state in place of any successor that is only padding."""
     successors = as_numbers("successors", successors)

@@ -38,7 +38,7 @@ def first_attempt(mdp, pi):
 def check(mdp, dtype):
     mdp, rng = mdp.to_dense(), np.random.default_rng(0)
     for scale in (0, 1, 1, 1):
-        pi = np.exp(scale * rng.normal(size=mdp.rewards.shape)) * mdp.mask
+        pi = np.exp(scale * rng.normal(size=mdp.rewards.shape)) * np.asarray(mdp.mask)
         pi /= pi.sum(1, keepdims=True)
         ok, values, occupancy = first_attempt(*jax.tree.map(lambda x: x.astype(dtype), (mdp, pi)))
         assert ok

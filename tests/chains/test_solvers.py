@@ -15,13 +15,12 @@ from tests.support.hard_models import masked
 from tests.support.oracle import softmax_answer
 
 FAMILIES = ("dense", "birth-death", "several classes", "nearly reducible")
+SOLVERS = [GTH(), LU(), PowerIteration(), PivotedGTH(), Krylov()]
 EVERYWHERE = np.indices((6, 3, 6))[2]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "solver", [GTH(), LU(), PowerIteration(), PivotedGTH(), Krylov()], ids=repr
-)
+@pytest.mark.parametrize("solver", SOLVERS, ids=repr)
 @pytest.mark.parametrize("criterion", [Discounted(0.9, 0.25), Average(0.25), Total(0.25)], ids=repr)
 def test_every_solver_under_every_criterion(solver, criterion, monkeypatch):
     monkeypatch.setattr("jaxpg.models._model.DENSE_STATES", 0)

@@ -11,6 +11,7 @@ from scipy import stats
 
 import jaxpg
 from jaxpg import Average, Discounted, Horizon, SparseMDP, Total, evaluate, solve
+from jaxpg._xla.promotion import with_promotion
 from jaxpg.bellman import _sweeps
 from jaxpg.bellman._prepare import prepare
 from jaxpg.chains._deflated import Deflation, solve_forward
@@ -158,7 +159,7 @@ def test_solve_discounted():
 def test_sweeps_go_on_while_the_value_of_a_far_goal_spreads(monkeypatch):
     monkeypatch.setattr(_sweeps, "most_passes", lambda _: 20_000)  # as for a large model
     problem = prepare(Discounted(0.99)._pose(model("corridor"), jnp.asarray(PI)))[0]
-    log_policy = jax.jit(_sweeps.modified_policy_iteration)(problem)[0]
+    log_policy = jax.jit(with_promotion(_sweeps.modified_policy_iteration))(problem)[0]
     assert_array_equal(log_policy[:, 1], 0)
 
 

@@ -106,7 +106,7 @@ def test_polyaks_step_is_the_regret_over_the_squared_gradient():
         mdp, pi = jaxpg.MDP(np.ones((1, 3, 1)), ARMS), np.exp(THETA) / np.exp(THETA).sum()
         found = by_steps((mdp, *SETTING[1:]), optax.polyak_sgd(np.inf), 1)
     slope = pi * (ARMS - (pi * ARMS).sum())
-    assert_allclose(found, THETA + regret(THETA) * slope / (slope**2).sum(), rtol=1e-4)
+    assert_allclose(found, THETA + np.asarray(regret(THETA)) * slope / (slope**2).sum(), rtol=1e-4)
 
 
 def keeping_the_loss():

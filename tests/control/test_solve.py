@@ -36,7 +36,10 @@ def test_discounted_matches_exhaustive_search(dtype):
     expected = limit_values(MDPS, DETERMINISTIC, 0.96875).max(1)
     assert best.ok.all() and best.values.dtype == dtype
     assert_allclose(best.values, expected, atol=3e3 * np.finfo(dtype).eps)
-    assert (abs(best.objective - (MDPS.initial * expected).sum(1)) <= best.gap + 1e-13).all()
+    assert (
+        abs(np.asarray(best.objective) - (MDPS.initial * expected).sum(1))
+        <= np.asarray(best.gap) + 1e-13
+    ).all()
     assert best.gap.max() < 1e6 * np.finfo(dtype).eps
     attained = limit_values(MDPS, np.asarray(best.policy, float), 0.96875).diagonal().T
     assert_allclose(attained, expected, atol=3e3 * np.finfo(dtype).eps)

@@ -116,7 +116,7 @@ def mismatches(function, mdp, logits, criterion, dtype, sparse=False):
     def error(found, expected, size):
         # A derivative that is exactly zero is measured against the result itself.
         size = size if size > 1e-25 else 1 + abs(np.array(at()[field], float)).max()
-        return np.nan_to_num(abs(found - expected).max() / size, nan=np.inf)
+        return np.nan_to_num(abs(np.asarray(found) - expected).max() / size, nan=np.inf)
 
     def projected(found, name, expected):
         terms, expected = np.float64(found[name]) * directions[name], weights[field] * expected

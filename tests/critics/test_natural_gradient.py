@@ -44,7 +44,7 @@ def test_equals_pseudo_inverse(policy, shape, criterion):
     theta = np.random.default_rng(1).normal(size=shape) / 4
 
     def conditioned(theta):
-        table = policy(theta) * MODEL.mask
+        table = jnp.where(MODEL.mask, policy(theta), 0)
         return table / table.sum(-1, keepdims=True)
 
     pi = np.asarray(conditioned(theta))

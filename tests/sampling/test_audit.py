@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 from jaxpg import audit_samples
+from jaxpg._xla.promotion import with_promotion
 from jaxpg.sampling._statistics import gather
 
 RANDOM = np.random.default_rng(0)
@@ -30,7 +31,9 @@ def test_skewed_heavy_tails_raise_no_more_false_alarms():
 
 def test_skew_does_not_depend_on_the_first_block():
     rows = np.random.default_rng(3).exponential(size=(50, 3))
-    moments = gather(lambda indices: jax.numpy.asarray(rows)[indices], 50, 1, np.eye(3)[0])
+    moments = with_promotion(gather)(
+        lambda indices: jax.numpy.asarray(rows)[indices], 50, 1, np.eye(3)[0]
+    )
     errors = rows - rows.mean(0)
     expected = (errors[:, 1:] ** 2).sum(1) @ errors / 49
     np.testing.assert_allclose(moments.skew * moments.unit**3, expected)

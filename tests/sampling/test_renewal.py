@@ -8,6 +8,7 @@ from jax.nn import softmax
 
 import jaxpg
 from jaxpg import MDP, Average, SparseMDP
+from jaxpg._xla.promotion import with_promotion
 from jaxpg.sampling._setting import Setting, Update
 
 
@@ -22,7 +23,9 @@ def rings(states, classes, seed):
 
 @jax.jit
 def renewals(mdp):
-    return Setting(mdp, jnp.full_like(mdp.rewards, 0.5), Average(), Update()).course.renewals
+    return with_promotion(Setting)(
+        mdp, jnp.full_like(mdp.rewards, 0.5), Average(), Update()
+    ).course.renewals
 
 
 @pytest.mark.parametrize("x64", [False, pytest.param(True, marks=pytest.mark.slow)])

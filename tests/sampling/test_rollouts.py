@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from jaxpg import MDP, rollout
+from jaxpg._xla.promotion import with_promotion
 from jaxpg.sampling._rollouts import CACHED, sum_tree
 
 KEY = jax.random.key(0)
@@ -21,7 +22,7 @@ def test_draws_invert_the_distribution_and_are_never_impossible(rows):
     uniforms = np.hstack([*uniforms, random.random((rows, 8), "float32")])
     row = np.arange(rows, dtype="int32")[:, None]
     descend = jax.jit(lambda masses, *given: jnp.vectorize(sum_tree(masses).descend)(*given))
-    drawn, beyond = map(np.asarray, descend(masses, uniforms, row))
+    drawn, beyond = map(np.asarray, with_promotion(descend)(masses, uniforms, row))
     assert (masses[row, drawn] > 0).all()
     np.testing.assert_allclose(edges[row, drawn] + beyond, uniforms, atol=2e-6)
     assert (beyond >= 0).all() and (beyond <= masses[row, drawn] + 2e-6).all()
@@ -31,7 +32,7 @@ def test_episodes_terminate_or_are_truncated_once():
     run = jax.vmap(lambda key: rollout(key, MODEL, UNIFORM, 3))(jax.random.split(KEY, 20_000))
     assert ((run.terminated.sum(1) + run.truncated.sum(1)) == 1).all()
     np.testing.assert_allclose(run.truncated.mean(0), [0, 0, 0.6**3], atol=0.01)
-    np.testing.assert_array_equal(run.rewards, np.where(run.terminated, 5, 1) * run.valid)
+    np.testing.assert_array_equal(run.rewards, np.select([run.terminated, run.valid], [5, 1]))
     assert (run.actions[run.valid] == 1).all()
 
 

@@ -31,7 +31,7 @@ def proof(request):
 
 def test_the_recursion_for_the_gradient_of_values(proof):
     result, slopes, local, chain = proof
-    drift = 0 if result.gain is None else slopes.objective
+    drift = 0 if result.gain is None else slopes.objective[None]
     assert_allclose(
         slopes.values, local - drift + np.tensordot(chain, slopes.values, 1), atol=1e-13
     )
@@ -57,7 +57,7 @@ def test_stationarity(proof):
 
 def test_a_baseline_changes_nothing(proof):
     result, slopes, *_ = proof
-    weights = result.occupancy[:, None] * (result.q_values - 7 * np.arange(5)[:, None])
+    weights = result.occupancy[:, None] * (result.q_values - 7.0 * np.arange(5)[:, None])
     assert_allclose(jax.vjp(jax.nn.softmax, LOGITS)[1](weights)[0], slopes.objective, atol=1e-12)
 
 
@@ -129,7 +129,7 @@ def test_a_gradient_lost_in_rounding_is_inconclusive():
 def test_the_gradient_in_a_table_is_over_the_allowed_mass():
     mdp = MDP.replace(mask=np.arange(15).reshape(5, 3) % 4 > 0)
     result = jaxpg.evaluate(mdp, PI, DISCOUNTED)
-    mass = (PI * mdp.mask).sum(1, keepdims=True)
+    mass = np.where(mdp.mask, PI, 0).sum(1, keepdims=True)
     expected = result.occupancy[:, None] * (result.q_values - result.values[:, None]) / mass
     report = jaxpg.verify(mdp, lambda table: table, PI, DISCOUNTED)
     assert_allclose(

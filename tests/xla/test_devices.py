@@ -5,6 +5,7 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.testing import assert_allclose
@@ -45,6 +46,28 @@ def test_a_sharded_batch_has_the_same_results_and_exchanges_nothing():
     found = compiled(*placed)
     assert_same(found, jax.jit(gradient, static_argnums=2)(mdps, thetas, jax.vmap))
     assert [shard.data.shape for shard in found.addressable_shards] == [(2, 3, 2)] * 4
+    assert not collectives(compiled) and "f64[8,3,2,3]" not in compiled.as_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("manual", [False, True], ids=["explicit axes", "shard_map"])
+def test_plain_vmap_keeps_a_batch_on_its_devices(manual):
+    """The parameters are shared, and each model still has a gradient of its own."""
+    criterion, (mdps, thetas) = jaxpg.Discounted(1 - 1e-9), problems(8)
+
+    def job(mdp):
+        def worth(mdp):
+            return jaxpg.evaluate(mdp, jax.nn.softmax(thetas[0]), criterion).objective
+
+        run = jaxpg.optimize(mdp, jax.nn.softmax, thetas[0], criterion, optax.adam(0.1), 2)
+        return jax.grad(worth)(mdp).rewards, run.params
+
+    mesh, spec = jax.make_mesh((2, 2), ("models", "other")), PartitionSpec("models")
+    placed, spread = jax.device_put(mdps, NamedSharding(mesh, spec)), jax.vmap(job)
+    if manual:
+        spread = jax.shard_map(spread, mesh=mesh, in_specs=spec, out_specs=spec)
+    compiled = jax.jit(spread).lower(placed).compile()
+    assert_same(compiled(placed), jax.jit(jax.vmap(job))(mdps))
     assert not collectives(compiled) and "f64[8,3,2,3]" not in compiled.as_text()
 
 
@@ -102,9 +125,9 @@ def test_it_takes_what_vmap_takes_and_compiles_once(caplog):
     for offset in (1.0, 2.0):
         arguments = keys, {"scale": np.arange(6.0).reshape(2, 3), "offset": offset}, 5
         with jax.log_compiles():
-            found = sharded_vmap(draw, axes)(*arguments, shift=np.arange(3))
+            found = sharded_vmap(draw, axes)(*arguments, shift=np.arange(3.0))
     assert caplog.text.count("Compiling jit(_run)") == 1
-    assert_same(found, jax.vmap(draw, axes)(*arguments, shift=np.arange(3)))
+    assert_same(found, jax.vmap(draw, axes)(*arguments, shift=np.arange(3.0)))
 
 
 def test_devices_can_be_chosen():
