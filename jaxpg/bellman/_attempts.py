@@ -9,6 +9,7 @@ from jaxtyping import Array
 
 from jaxpg._status import UNCERTIFIED, Status, first_failure, status_unless
 from jaxpg._xla.batching import Output, in_chunks, redo_where
+from jaxpg._xla.promotion import with_promotion
 from jaxpg.bellman._equations import Equations
 from jaxpg.bellman._prepare import prepare
 from jaxpg.bellman._result import Result
@@ -50,6 +51,7 @@ def with_lazy_fallback(function: Callable[..., tuple[Output, Array]]) -> Callabl
     return call
 
 
+@with_promotion
 def attempt(criterion: type[Equations], solver: ChainSolver, given: Problem) -> Result:
     problem, mass, valid = prepare(given)
     problem, stochastic = solver.normalised(problem)

@@ -49,7 +49,7 @@ def test_equals_pseudo_inverse(policy, shape, criterion):
 
     pi = np.asarray(conditioned(theta))
     slopes = np.asarray(jax.jit(jax.jacfwd(conditioned))(theta)).reshape(pi.size, -1)
-    visits = np.asarray(jaxpg.evaluate(MODEL, pi, criterion).occupancy * ~MODEL.terminal)
+    visits = np.where(MODEL.terminal, 0, jaxpg.evaluate(MODEL, pi, criterion).occupancy)
     visits = visits.reshape(-1, *pi.shape[:-1]).sum(0)
     weights = (visits[..., None] / np.where(pi > 0, pi, np.inf)).reshape(-1, 1)
     exact = jaxpg.policy_gradient(MODEL, policy, theta, criterion)
