@@ -47,10 +47,10 @@ class Lanes(NamedTuple):
         return -1 if 0 < math.prod(variable.aval.shape) <= self.entries else 0
 
     def moved(self, value: Value, axis: int) -> Array:
+        if value.axis == axis:
+            return value.array
         if value.axis is not None:
-            return (
-                value.array if value.axis == axis else jnp.moveaxis(value.array, value.axis, axis)
-            )
+            return jnp.moveaxis(value.array, value.axis, axis)
         shape = jnp.shape(value.array)
         if axis == 0:
             return lax.broadcast(value.array, (self.size,))
@@ -97,11 +97,8 @@ class Lanes(NamedTuple):
             return [Value(x, None) for x in bind(*(x.array for x in values))]
         if name in ("jit", "custom_jvp_call"):
             return self.run(parameters.get("jaxpr") or parameters["call_jaxpr"], values)
-        if (
-            name == "chunked"
-            and len(values) == len(parameters["jaxpr"].invars)
-            and not parameters["levels"]
-        ):
+        is_whole = name == "chunked" and len(values) == len(parameters["jaxpr"].invars)
+        if is_whole and not parameters["levels"]:  # `in_chunks`, which need not cut this one again
             return self.run(parameters["jaxpr"], values)
         if name == "scan":
             return self._scan(eqn, values)

@@ -120,6 +120,22 @@ class Criterion(CheckedPytree, ABC):
         return f"{type(self).__name__}({arguments})"
 
 
+class Discounting(Criterion, ABC):
+    """A criterion with a γ. It keeps 1 − γ too, so that each is rounded on its own."""
+
+    _leaves = ("gamma", "_one_minus_gamma", "entropy")
+    gamma: Any
+    _one_minus_gamma: Any
+
+    def _discount(self, dtype: Any) -> tuple[Array, Array, Array]:
+        gamma = _scalar("gamma", self.gamma, dtype)
+        stored, rounded = lax.stop_gradient((jnp.asarray(self._one_minus_gamma, dtype), 1 - gamma))
+        # Tree operations, such as a gradient step, change gamma and leave the other leaf stale.
+        one_minus_gamma = jnp.where(abs(stored - rounded) <= jnp.finfo(dtype).eps, stored, rounded)
+        valid = (gamma >= 0) & ((one_minus_gamma > 0) | (gamma == 1) & bool(self._time_steps()))
+        return gamma, with_tangent_of(one_minus_gamma, -gamma), valid
+
+
 def time_steps(criterion: Criterion) -> int | None:
     """The length of the time axis of results, if they have one."""
     if not isinstance(criterion, Criterion):
@@ -128,15 +144,6 @@ def time_steps(criterion: Criterion) -> int | None:
             "Horizon(steps)."
         )
     return criterion._time_steps()
-
-
-def rounded_discount(gamma: Any, one_minus_gamma: Any, dtype: Any) -> tuple[Array, Array]:
-    """γ and 1 − γ, each rounded to `dtype` on its own."""
-    gamma = _scalar("gamma", gamma, dtype)
-    stored, rounded = lax.stop_gradient((jnp.asarray(one_minus_gamma, dtype), 1 - gamma))
-    # Tree operations, such as a gradient step, change gamma and leave the other leaf stale.
-    one_minus_gamma = jnp.where(abs(stored - rounded) <= jnp.finfo(dtype).eps, stored, rounded)
-    return gamma, with_tangent_of(one_minus_gamma, -gamma)
 
 
 def checked_number(name: str, value: Any, *rules: tuple[Callable[[Any], Any], str]) -> Any:

@@ -36,8 +36,7 @@ def with_derivatives(criterion: type[Equations], given: Problem, frozen: Result)
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _fields(criterion: type[Equations], given: Problem, frozen: Result) -> dict[str, Array]:
     """The fields of a result that have derivatives."""
-    names = ["objective", "values", "mass", *sum(frozen.TERMS, ())]
-    fields = {name: getattr(frozen, name) for name in names + ["gain"] * criterion._continuing}
+    fields = {name: getattr(frozen, name) for name in sum(frozen.TERMS, frozen.MOVING)}
     return fields | {"q_tangent": 0 * frozen.advantages}
 
 

@@ -26,8 +26,9 @@ class Result:
     All of it is finite if it is `ok`. Arrays may have a time axis.
     """
 
-    # The fields that hold each of `gradient_terms`.
+    # The fields that hold each of `gradient_terms`, and the others that have derivatives.
     TERMS: ClassVar[tuple[tuple[str, str], ...]] = (("occupancy", "advantages"),)
+    MOVING: ClassVar[tuple[str, ...]] = ("objective", "values", "mass")
 
     objective: Array
     values: Vector

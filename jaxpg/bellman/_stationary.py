@@ -65,7 +65,7 @@ class Stationary(Equations, ABC):
         invalid = jnp.where(best.result.status == int(Status.INVALID_INPUT), best.result.status, 0)
         result = best.result.replace(status=first_failure(invalid, exists, best.result.status))
         result = result.requiring(jnp.isfinite(result.values).all(), Status.OVERFLOW)
-        return best._replace(result=result, pi=prepare(given._replace(pi=best.pi))[0].pi)
+        return best._replace(result=result)
 
     @classmethod
     def _search(cls, given_eps: float, given: Problem, first: Start) -> Optimum:
@@ -82,9 +82,8 @@ class Stationary(Equations, ABC):
         result = result.requiring((hidden <= allowed).all(), Status.UNRESOLVED_TIES)
         result = result.replace(objective=(problem.initial * worth).sum())
         # γ and τ were rounded when they were given.
-        return Optimum(
-            result, pi, progress.log_policy, progress.steps, gap + given_eps * sizes.max()
-        )
+        gap += given_eps * sizes.max()
+        return Optimum(result, problem.pi, progress.log_policy, progress.steps, gap)
 
 
 def can_widen(problem: Problem) -> bool:

@@ -43,6 +43,7 @@ class AverageResult(Result):
     """The further fields are those of `RecurrentClasses`."""
 
     TERMS = (*Result.TERMS, ("transient_visits", "gain_advantages"))
+    MOVING = (*Result.MOVING, "gain")
 
     reference: States
     labels: Array

@@ -15,7 +15,7 @@ from jaxtyping import Array
 
 from jaxpg._xla.products import one_hot_argmax
 from jaxpg._xla.tangents import tangent_only, with_tangent_of
-from jaxpg.bellman._criterion import checked_number, checked_temperature, rounded_discount
+from jaxpg.bellman._criterion import Discounting, checked_number, checked_temperature
 from jaxpg.bellman._equations import Held
 from jaxpg.bellman._greedy import Choices
 from jaxpg.bellman._policy_iteration import Search
@@ -29,15 +29,11 @@ from jaxpg.chains._transitions import Table
 from jaxpg.chains.solvers._base import ChainSolver, Grounding
 
 
-class Discounted(Stationary):
+class Discounted(Discounting, Stationary):
     """The expected sum of γᵗ rₜ, for 0 ≤ γ < 1.
 
     Give γ as a Python float where possible: 1 − γ is then formed before rounding to float32.
     """
-
-    _leaves = ("gamma", "_one_minus_gamma", "entropy")
-    gamma: Any
-    _one_minus_gamma: Any
 
     def __init__(self, gamma: Any, entropy: Any = None) -> None:
         gamma = checked_number(
@@ -47,10 +43,6 @@ class Discounted(Stationary):
             (lambda x: (x >= 0) & (x < 1), "give 0 ≤ gamma < 1"),
         )
         self._fill(gamma, 1 - gamma, checked_temperature(entropy))
-
-    def _discount(self, dtype: Any) -> tuple[Array, Array, Array]:
-        gamma, one_minus_gamma = rounded_discount(self.gamma, self._one_minus_gamma, dtype)
-        return gamma, one_minus_gamma, (gamma >= 0) & (one_minus_gamma > 0)
 
     @staticmethod
     def _solve(problem: Problem, solver: ChainSolver) -> Result:

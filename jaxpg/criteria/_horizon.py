@@ -21,13 +21,7 @@ from jaxpg._status import Status, status_unless
 from jaxpg._xla.batching import Output, in_chunks
 from jaxpg._xla.products import common_part, matvec, mixture, ratio, sum_over, vecmat
 from jaxpg._xla.tangents import adjoint_constant, tangent_only, with_tangent_of
-from jaxpg.bellman._criterion import (
-    Criterion,
-    Optimum,
-    checked_number,
-    checked_temperature,
-    rounded_discount,
-)
+from jaxpg.bellman._criterion import Discounting, Optimum, checked_number, checked_temperature
 from jaxpg.bellman._greedy import (
     TIE,
     back_up,
@@ -48,16 +42,13 @@ from jaxpg.models._tables import condition_by_time
 FLOAT32_STEPS = 32
 
 
-class Horizon(Criterion):
+class Horizon(Discounting):
     """The expected sum of γᵗ rₜ over times 0 … steps − 1, for 0 ≤ γ ≤ 1.
 
     Results have a leading time axis, and a policy may have one.
     """
 
-    _leaves = ("gamma", "_one_minus_gamma", "entropy")
     _static = ("steps",)
-    gamma: Any
-    _one_minus_gamma: Any
     steps: int
 
     def __init__(self, steps: int, gamma: Any = 1.0, entropy: Any = None) -> None:
@@ -65,10 +56,6 @@ class Horizon(Criterion):
             "gamma", gamma, (lambda x: (x >= 0) & (x <= 1), "give 0 ≤ gamma ≤ 1")
         )
         self._fill(gamma, 1 - gamma, checked_temperature(entropy), check_count("steps", steps))
-
-    def _discount(self, dtype: Any) -> tuple[Array, Array, Array]:
-        gamma, one_minus_gamma = rounded_discount(self.gamma, self._one_minus_gamma, dtype)
-        return gamma, one_minus_gamma, (gamma >= 0) & (gamma <= 1)
 
     def _time_steps(self) -> int:
         return self.steps

@@ -24,9 +24,9 @@ SETTINGS = {
 }
 # Setting | function | text in its source | what to put there.
 ERRORS = """
-discounted | bellman._criterion:rounded_discount | return gamma, | return 0.98 * gamma,
-discounted | bellman._criterion:rounded_discount | _of(one_minus_gamma, | _of(1.02 * one_minus_gamma,
-horizon    | criteria._horizon:Horizon._discount | return gamma, | return gamma**2,
+discounted | bellman._criterion:Discounting._discount | return gamma, | return 0.98 * gamma,
+discounted | bellman._criterion:Discounting._discount | _of(one_minus_gamma, | _of(1.02 * one_minus_gamma,
+horizon    | bellman._criterion:Discounting._discount | return gamma, | return gamma**2,
 discounted | bellman._criterion:Criterion._constants | one_minus_gamma, temperature, | one_minus_gamma, 1.05 * temperature,
 discounted | bellman._criterion:Criterion._pose | Problem(transitions, rewards, | Problem(transitions, 1.02 * rewards,
 discounted | bellman._criterion:Criterion._pose | rewards, initial, mdp | rewards, initial[::-1], mdp
