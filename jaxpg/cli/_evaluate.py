@@ -1,7 +1,6 @@
 """`jaxpg evaluate` and `jaxpg solve`."""
 
 from dataclasses import dataclass
-from typing import Annotated
 
 import jax
 from typer import Option
@@ -11,18 +10,17 @@ from jaxpg.cli import _export as export
 from jaxpg.cli import _output as report
 from jaxpg.cli import _tables as tables
 from jaxpg.cli._inputs import one_problem, pays_nothing
-from jaxpg.cli._options import ResultFlags
+from jaxpg.cli._options import ResultFlags, flag
 from jaxpg.cli._policy import chosen_policy, masked_mass
 from jaxpg.control._regret import compare, conditioned, find_optimum
 
 
 @dataclass
 class EvaluateFlags(ResultFlags):
-    policy: Annotated[
-        str,
-        Option("--policy", metavar="POLICY", help="A file, one action, or new=run,worn=repair."),
-    ] = "uniform"
-    gap: Annotated[bool, Option(help="Compare with the optimum, which takes longer.")] = True
+    policy: str = Option(
+        "uniform", "--policy", metavar="POLICY", help="A file, one action, or new=run,worn=repair."
+    )
+    gap: bool = flag("Compare with the optimum, which takes longer.", default=True)
 
 
 def evaluate(flags: EvaluateFlags) -> int:

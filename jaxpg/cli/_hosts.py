@@ -7,15 +7,14 @@ import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, PartitionSpec
-from typer import Option
 
-from jaxpg.cli._options import Flags, count
+from jaxpg.cli._options import Flags, count, flag
 
 DAY = 24 * 3600
 # Hosts may finish far apart, and by default a CPU's collective waits for half an hour.
@@ -24,13 +23,11 @@ LONG_TIMEOUT = f"--xla_cpu_collective_timeout_seconds={365 * DAY}"
 
 @dataclass
 class HostFlags(Flags):
-    coordinator: Annotated[
-        str | None, Option(metavar="HOST:PORT", help="To span hosts: where process 0 is.")
-    ] = None
-    processes: Annotated[int | None, count(1, "To span hosts: how many there are.")] = None
-    process: Annotated[int | None, count(0, "To span hosts: which this is, from 0.")] = None
-    timeout: Annotated[int, count(1, "Seconds that hosts wait to meet.", most=DAY)] = 60
-    heartbeat: Annotated[int, count(2, "Seconds of silence that mean a dead host.", most=DAY)] = 20
+    coordinator: str | None = flag("To span hosts: where process 0 is.", "HOST:PORT")
+    processes: int | None = count(1, "To span hosts: how many there are.")
+    process: int | None = count(0, "To span hosts: which this is, from 0.")
+    timeout: int = count(1, "Seconds that hosts wait to meet.", most=DAY, default=60)
+    heartbeat: int = count(2, "Seconds of silence that mean a dead host.", most=DAY, default=20)
 
     def prepare(self) -> None:
         """The processes must meet before JAX's first use."""

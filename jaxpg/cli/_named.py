@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from jaxpg.chains._transitions import row_tolerance
 from jaxpg.io._by_state import read_distribution, read_states
 from jaxpg.io._delimited import SUFFIXES
 from jaxpg.io._labels import Labels, shown
@@ -67,11 +66,8 @@ def chosen_start(text: str, states: Labels) -> Any:
         raise ValueError(
             f"found {shown(text)}; give one state, a list like a=0.7,b=0.3, or a file."
         )
-    weights = np.array([_probability(weight) for _, weight in listed])
-    if abs(weights.sum() - 1) > row_tolerance(len(weights)):
-        raise ValueError(f"the probabilities sum to {weights.sum():.9g}; make them sum to 1.")
     numbers = distinct_states(states, [name for name, _ in listed])
-    return np.bincount(numbers, weights / weights.sum(), states.count)
+    return np.bincount(numbers, [_probability(weight) for _, weight in listed], states.count)
 
 
 def _probability(text: str) -> float:

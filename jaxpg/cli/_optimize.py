@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import partial
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ from jaxpg.cli import _output as report
 from jaxpg.cli import _tables as tables
 from jaxpg.cli._inputs import check_room, member_keys, one_problem
 from jaxpg.cli._named import whole_numbers
-from jaxpg.cli._options import ResultFlags, count
+from jaxpg.cli._options import ResultFlags, count, flag
 from jaxpg.control._regret import compare, conditioned, find_optimum
 from jaxpg.models._model import Model
 from jaxpg.theorem._gradients import Params, Policy
@@ -30,22 +30,16 @@ LEARNING_RATES = {"adam": 0.1, "sgd": 1.0, "rmsprop": 0.01, "adagrad": 1.0, "lbf
 
 @dataclass
 class OptimizeFlags(ResultFlags):
-    policy: Annotated[
-        Literal["softmax", "direct", "escort", "mlp"], Option(help="The class of the policy.")
-    ] = "softmax"
-    observations: Annotated[
-        str | None,
-        Option(metavar="LIST", help="What the policy sees in each state, like 0,0,1,1."),
-    ] = None
-    optimizer: Annotated[
-        Literal["adam", "sgd", "rmsprop", "adagrad", "lbfgs"] | None,
-        Option(help="By default adam, or sgd with --natural."),
-    ] = None
-    natural: Annotated[bool, Option("--natural", help="Follow the natural gradient.")] = False
-    steps: Annotated[int, count(1, "How many steps to take.")] = 500
-    learning_rate: Annotated[
-        float | None, Option(metavar="RATE", help="By default 0.1 for adam and 1 for sgd.")
-    ] = None
+    policy: Literal["softmax", "direct", "escort", "mlp"] = flag(
+        "The class of the policy.", default="softmax"
+    )
+    observations: str | None = flag("What the policy sees in each state, like 0,0,1,1.", "LIST")
+    optimizer: Literal["adam", "sgd", "rmsprop", "adagrad", "lbfgs"] | None = flag(
+        "By default adam, or sgd with --natural."
+    )
+    natural: bool = Option(False, "--natural", help="Follow the natural gradient.")
+    steps: int = count(1, "How many steps to take.", default=500)
+    learning_rate: float | None = flag("By default 0.1 for adam and 1 for sgd.", "RATE")
 
 
 def optimize(flags: OptimizeFlags) -> int:

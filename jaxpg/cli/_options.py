@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import jax
 from typer import Argument, BadParameter, Option
@@ -19,9 +19,15 @@ SUFFIXES = {"output": (".csv", ".tsv", ".npz"), "plot": _figures.SUFFIXES}
 INPUT_FLAGS = ("model", "policy", "initial", "terminal")
 
 
-def count(least: int, help: str, metavar: str = "N", most: int = 2**31 - 1) -> Any:
+def flag(help: str, metavar: str | None = None, *, default: Any = None, **settings: Any) -> Any:
+    return Option(default, metavar=metavar, help=help, **settings)
+
+
+def count(
+    least: int, help: str, metavar: str = "N", most: int = 2**31 - 1, default: int | None = None
+) -> Any:
     """A whole number. Typer's own bounds would crowd the help."""
-    return Option(metavar=metavar, help=help, callback=lambda x: check_range(least, most, x))
+    return flag(help, metavar, default=default, callback=lambda x: check_range(least, most, x))
 
 
 def check_range(least: int, most: int, value: int | None) -> int | None:
@@ -30,81 +36,57 @@ def check_range(least: int, most: int, value: int | None) -> int | None:
     return value
 
 
-def _text(metavar: str, help: str, *names: str) -> Any:
-    return Option(*names, metavar=metavar, help=help)
-
-
 @dataclass
 class Flags:
     """Those of every command. A subclass adds its own, which come first in the help."""
 
-    model: Annotated[
-        str | None,
-        Argument(metavar="MODEL", help="A .csv or .npz, gym:ID or example:NAME; or else random."),
-    ] = None
-    gamma: Annotated[
-        float | None, Option(metavar="G", help="The discount; 1 gives the total reward.")
-    ] = None
-    average: Annotated[bool, Option("--average", help="The long-run reward per step.")] = False
-    horizon: Annotated[int | None, count(1, "The reward of the first T steps.", "T")] = None
-    entropy: Annotated[
-        float | None, Option(metavar="TAU", help="Add TAU times the entropy to each reward.")
-    ] = None
-    initial: Annotated[
-        str | None, _text("START", "A state, a=0.7,b=0.3, a file, or an array of the .npz.")
-    ] = None
-    terminal: Annotated[
-        str | None, _text("STATES", "States like 3,7 or won,lost, a file, or an array of the .npz.")
-    ] = None
-    terminal_rewards: Annotated[
-        Literal["paid", "ignored"] | None,
-        Option(help="Whether a terminal state's own reward is paid, once."),
-    ] = None
-    state: Annotated[str | None, _text("COLUMN", "The table's column of states.")] = None
-    action: Annotated[str | None, _text("COLUMN", "Its column of actions.")] = None
-    next_state: Annotated[
-        str | None, _text("COLUMN", "Its column of next states.", "--next-state", "--next_state")
-    ] = None
-    probability: Annotated[str | None, _text("COLUMN", "Its column of probabilities.")] = None
-    reward: Annotated[str | None, _text("COLUMN", "Its column of rewards, to maximise.")] = None
-    cost: Annotated[str | None, _text("COLUMN", "Its column of costs, to minimise.")] = None
-    done: Annotated[str | None, _text("COLUMN", "Its column of steps that end an episode.")] = None
-    normalize: Annotated[
-        bool | None,
-        Option("--normalize", help="It has rounded probabilities, counts or observed steps."),
-    ] = None
-    outcome: Annotated[str | None, _text("ID", "Which of its models to take, by idoutcome.")] = None
-    decimal: Annotated[str | None, _text("MARK", "Its decimal mark, where 1,250 is unclear.")] = (
-        None
+    model: str | None = Argument(
+        None, metavar="MODEL", help="A .csv or .npz, gym:ID or example:NAME; or else random."
     )
-    transitions: Annotated[str | None, _text("NAME", "The .npz file's array of transitions.")] = (
-        None
+    gamma: float | None = flag("The discount; 1 gives the total reward.", "G")
+    average: bool = Option(False, "--average", help="The long-run reward per step.")
+    horizon: int | None = count(1, "The reward of the first T steps.", "T")
+    entropy: float | None = flag("Add TAU times the entropy to each reward.", "TAU")
+    initial: str | None = flag("A state, a=0.7,b=0.3, a file, or an array of the .npz.", "START")
+    terminal: str | None = flag(
+        "States like 3,7 or won,lost, a file, or an array of the .npz.", "STATES"
     )
-    rewards: Annotated[str | None, _text("NAME", "Its array of rewards.")] = None
-    mask: Annotated[str | None, _text("NAME", "Its array of allowed actions.")] = None
-    states: Annotated[int | None, count(1, "States of a random MDP; by default 16.")] = None
-    actions: Annotated[int | None, count(1, "Actions of a random MDP; by default 4.")] = None
-    branching: Annotated[int | None, count(1, "Successors of an action; by default all.")] = None
-    seed: Annotated[int, count(0, "Fixes all that is random.", most=2**32 - 1)] = 0
-    storage: Annotated[
-        Literal["dense", "sparse"] | None, Option(help="By default sparse for large models.")
-    ] = None
-    dtype: Annotated[
-        Literal["float32", "float64"] | None,
-        Option(help="By default float64 if the device has it."),
-    ] = None
-    plot: Annotated[str | None, _text("FILE", "Draw the result in a .png, .svg or .pdf file.")] = (
-        None
+    terminal_rewards: Literal["paid", "ignored"] | None = flag(
+        "Whether a terminal state's own reward is paid, once."
     )
-    json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False
+    state: str | None = flag("The table's column of states.", "COLUMN")
+    action: str | None = flag("Its column of actions.", "COLUMN")
+    next_state: str | None = Option(
+        None, "--next-state", "--next_state", metavar="COLUMN", help="Its column of next states."
+    )
+    probability: str | None = flag("Its column of probabilities.", "COLUMN")
+    reward: str | None = flag("Its column of rewards, to maximise.", "COLUMN")
+    cost: str | None = flag("Its column of costs, to minimise.", "COLUMN")
+    done: str | None = flag("Its column of steps that end an episode.", "COLUMN")
+    normalize: bool | None = Option(
+        None, "--normalize", help="It has rounded probabilities, counts or observed steps."
+    )
+    outcome: str | None = flag("Which of its models to take, by idoutcome.", "ID")
+    decimal: str | None = flag("Its decimal mark, where 1,250 is unclear.", "MARK")
+    transitions: str | None = flag("The .npz file's array of transitions.", "NAME")
+    rewards: str | None = flag("Its array of rewards.", "NAME")
+    mask: str | None = flag("Its array of allowed actions.", "NAME")
+    states: int | None = count(1, "States of a random MDP; by default 16.")
+    actions: int | None = count(1, "Actions of a random MDP; by default 4.")
+    branching: int | None = count(1, "Successors of an action; by default all.")
+    seed: int = count(0, "Fixes all that is random.", most=2**32 - 1, default=0)
+    storage: Literal["dense", "sparse"] | None = flag("By default sparse for large models.")
+    dtype: Literal["float32", "float64"] | None = flag("By default float64 if the device has it.")
+    plot: str | None = flag("Draw the result in a .png, .svg or .pdf file.", "FILE")
+    json: bool = Option(False, "--json", help="Print one JSON object.")
     findings: Findings = field(default=Findings(), init=False)  # set when a table is read
 
     def prepare(self) -> None:
         """Check the files to be written, and settle the dtype. This is the first use of JAX."""
-        for flag in SUFFIXES:
-            name = getattr(self, flag, None)
-            if name is not None and (problem := _why_unwritable(flag, vars(self))):
-                raise ValueError(f"--{flag} is {name!r}, which {problem}.")
+        for name in SUFFIXES:
+            path = getattr(self, name, None)
+            if path is not None and (problem := _why_unwritable(name, vars(self))):
+                raise ValueError(f"--{name} is {path!r}, which {problem}.")
         if self.plot:
             import_module("jaxpg.plot._matplotlib")  # without matplotlib, it says what to install
         has_float64 = (platform := jax.default_backend()) in ("cpu", "gpu")
@@ -117,12 +99,8 @@ class Flags:
 class ResultFlags(Flags):
     """Those of a command that reports on one model."""
 
-    output: Annotated[
-        str | None, _text("FILE", "Write every result to a .csv, .tsv or .npz file.")
-    ] = None
-    grid: Annotated[
-        str | None, _text("ROWSxCOLUMNS", "For --plot, lay the states out on a grid, like 4x12.")
-    ] = None
+    output: str | None = flag("Write every result to a .csv, .tsv or .npz file.", "FILE")
+    grid: str | None = flag("For --plot, lay the states out on a grid, like 4x12.", "ROWSxCOLUMNS")
 
 
 def as_command(command: Callable[[Any], int]) -> Callable[..., int]:
@@ -143,11 +121,11 @@ def as_command(command: Callable[[Any], int]) -> Callable[..., int]:
     return run
 
 
-def _why_unwritable(flag: str, flags: Mapping[str, Any]) -> str | None:
-    path, (*first, last) = Path(flags[flag]).expanduser(), SUFFIXES[flag]
+def _why_unwritable(name: str, flags: Mapping[str, Any]) -> str | None:
+    path, (*first, last) = Path(flags[name]).expanduser(), SUFFIXES[name]
     if path.is_dir():
         return "is a folder; give the name of a file"
-    if path.suffix.lower() not in SUFFIXES[flag]:
+    if path.suffix.lower() not in SUFFIXES[name]:
         return f"is not a known kind of file; end its name in {', '.join(first)} or {last}"
     for other in INPUT_FLAGS if path.exists() else ():
         text = os.path.expanduser(flags.get(other) or "")

@@ -7,11 +7,10 @@ import shlex
 import time
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Any
 
 import jax
 import numpy as np
-from typer import Option
 
 from jaxpg import plot
 from jaxpg.bellman._criterion import Criterion, time_steps
@@ -19,7 +18,7 @@ from jaxpg.cli import _inputs as inputs
 from jaxpg.cli import _output as output
 from jaxpg.cli._hosts import HostFlags
 from jaxpg.cli._inputs import RandomModels
-from jaxpg.cli._options import check_range, count
+from jaxpg.cli._options import check_range, count, flag
 from jaxpg.cli._sweep import COUNTS, ERRORS, Batch, Failure, Family, Outcomes, Sweep, Tally
 from jaxpg.criteria import Average, Discounted
 from jaxpg.io._memory import free_memory
@@ -53,15 +52,13 @@ def _split_cpu(wanted: int | None) -> int | None:
 
 @dataclass
 class VerifyFlags(HostFlags):
-    batch: Annotated[
-        int | None, count(1, "How many to check; by default 10,000, or fewer if they are large.")
-    ] = None
-    policy: Annotated[Family, Option(help="The class of the random policies.")] = "softmax"
-    first: Annotated[int, count(0, "The number of the first member of the batch.")] = 0
-    chunk: Annotated[int | None, count(1, "How many each device holds in memory at once.")] = None
-    devices: Annotated[int | None, Option(metavar="N", help=DEVICES_HELP, callback=_split_cpu)] = (
-        None
+    batch: int | None = count(
+        1, "How many to check; by default 10,000, or fewer if they are large."
     )
+    policy: Family = flag("The class of the random policies.", default="softmax")  # noqa: RUF009
+    first: int = count(0, "The number of the first member of the batch.", default=0)
+    chunk: int | None = count(1, "How many each device holds in memory at once.")
+    devices: int | None = flag(DEVICES_HELP, "N", callback=_split_cpu)
 
 
 def verify(flags: VerifyFlags) -> int:

@@ -307,7 +307,7 @@ def test_pictures_show_the_results(run, monkeypatch):
 def test_grids_are_known(model, shape):
     source, name = model.lower().replace("-", "_").split(":")
     mdp = jaxpg.from_gymnasium(model[4:]) if source == "gym" else getattr(jaxpg.examples, name)()
-    assert _export.grid_shape(ResultFlags(model), mdp) == shape
+    assert _export.grid_shape(ResultFlags(model, grid=None), mdp) == shape
 
 
 def test_a_failed_write_leaves_the_earlier_file(run, monkeypatch):
@@ -346,7 +346,7 @@ def test_a_failed_write_leaves_the_earlier_file(run, monkeypatch):
         ("solve example:forest --next-state to", "--next-state is for files"),
         ("solve --cost price", "--cost needs a MODEL"),
         ("solve machine.csv --initial neww", "did you mean 'new'?"),
-        ("solve machine.csv --initial new=0.5,worn=0.4", "sum to 0.9"),
+        ("solve machine.csv --initial new=0.5,worn=0.4", "initial sums to 0.9"),
         ("solve machine.csv --initial new=half,worn=0.5", "'half' is not a probability"),
         ("solve machine.csv --initial new=0.5,New=0.5", "'new' is listed twice"),
         ("solve machine.csv --terminal new,lost", "no state 'lost'"),
