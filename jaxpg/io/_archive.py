@@ -2,11 +2,9 @@
 
 import math
 import zipfile
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from tokenize import TokenError
 from typing import IO, NamedTuple
 
 import numpy as np
@@ -14,17 +12,6 @@ from numpy.lib import format as npy
 
 from jaxpg.io._memory import BYTES_PER_ENTRY, check_fits
 
-# What zipfile and NumPy raise between them for bytes that they cannot make sense of.
-_DAMAGE = (
-    zipfile.BadZipFile,
-    zlib.error,
-    EOFError,
-    OSError,
-    RuntimeError,
-    SyntaxError,
-    TokenError,
-    ValueError,
-)
 _LISTED = 20
 
 
@@ -100,7 +87,9 @@ class Archive:
                 else:
                     with zipfile.ZipFile(file) as zipped, zipped.open(f"{name}.npy") as member:
                         yield member
-            except _DAMAGE as error:
+            except MemoryError:
+                raise
+            except Exception as error:  # zipfile and NumPy raise many kinds for damaged bytes
                 cause = error if self.path.stat().st_size else "it is empty"
                 raise ValueError(
                     f"{self.path} is damaged, cut short or not an {self.path.suffix} file "

@@ -4,7 +4,6 @@ Sparse transitions are `[S, A, K]`. Where rows are too long to pad, successor S 
 """
 
 import json
-import math
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -14,7 +13,6 @@ import numpy as np
 from jaxpg.io._archive import Archive
 from jaxpg.io._assembly import with_absorbing_terminal
 from jaxpg.io._labels import Labels, named_ends, named_start
-from jaxpg.io._memory import BYTES_PER_ENTRY, check_fits
 from jaxpg.io._paths import prefix_errors
 from jaxpg.models._arguments import terminal_flags
 from jaxpg.models._mdp import MDP
@@ -29,6 +27,7 @@ DENSE, OPTIONAL = ("transitions",), ("initial", "mask", "terminal")
 OPTIONS = (*DENSE, "rewards", *OPTIONAL, "terminal_rewards")
 _WHOLE = ("successors", "tail_sizes", "tail_successors")  # which a model keeps as floats
 LABELS, _LABELLED = "labels", ("state_names", "action_names", "costs")
+_BY_STATE = {"initial": named_start, "terminal": named_ends}
 SPARSE = ("successors", "probabilities")
 TAILS = ("tail_sizes", "tail_successors", "tail_probabilities", "tail_rewards")
 
@@ -53,10 +52,10 @@ def read_npz(path: Path, terminal_rewards: Any = None, **options: Any) -> Model:
     archive = Archive(path)
     version = _known_version(archive)
     labels = _labels(archive) if version > 1 else {}
-    options = _with_state_numbers(archive, options, labels.get("state_names"))
-    names = _array_names(archive, options)
+    states = labels.get("state_names")
+    values = {x: given for x, given in options.items() if not _is_array(archive, x, given, states)}
+    names = _array_names(archive, options, values)
     arrays = dict(zip(names, archive.read(*names.values()), strict=True))
-    values = {name: value for name, value in options.items() if not isinstance(value, str)}
     with prefix_errors(path):
         mdp = _build(arrays, values | labels | {"terminal_rewards": terminal_rewards})
     if not version:
@@ -99,47 +98,39 @@ def _labels(archive: Archive) -> dict[str, Any]:
         raise ValueError(f"{archive.path}: its labels are damaged; save the model again.") from None
 
 
-def _array_names(archive: Archive, options: dict[str, Any]) -> dict[str, str]:
-    """For each argument that the file supplies, the name of its array."""
+def _is_array(archive: Archive, argument: str, given: Any, states: Any) -> bool:
+    """Text names an array. Where it may name a state, the array must exist and the state not."""
+    if isinstance(given, str) and states and argument in _BY_STATE:
+        return bool(archive.find(given)) and given not in states
+    return isinstance(given, str)
+
+
+def _array_names(archive: Archive, options: dict[str, Any], values: dict) -> dict[str, str]:
+    """For each argument that the file supplies, the name of its array. Others are in `values`."""
     names, required = {}, (*(DENSE if "transitions" in options else _layout(archive)), "rewards")
     for argument in required + OPTIONAL:
-        given = options.get(argument)
-        if isinstance(given, str) or (given is None and argument in required):
+        if argument not in values and (argument in options or argument in required):
             remedy = f"Choose one with {argument}='NAME', or --{argument} NAME in a command"
             remedy = remedy if argument in OPTIONS else "A sparse model needs it"
-            names[argument] = archive.require(given or argument, remedy)
-        elif (given is None or argument == "terminal") and (own := archive.find(argument)):
+            names[argument] = archive.require(options.get(argument) or argument, remedy)
+        elif (argument not in values or argument == "terminal") and (own := archive.find(argument)):
             names[argument] = own
     return names
 
 
-def _with_state_numbers(archive: Archive, options: dict[str, Any], names: Any) -> dict[str, Any]:
-    """`options`, with the states that they name turned into numbers."""
-    numbered = dict(options)
-    for argument, convert in [("initial", named_start), ("terminal", named_ends)]:
-        given = options.get(argument)
-        # Text is the name of an array only if there is one, and no state has exactly that name.
-        is_array = isinstance(given, str) and archive.find(given) and given not in (names or ())
-        if callable(given) or (names and given is not None and not is_array):
-            states = Labels("state", names, len(names) if names else _num_states(archive, options))
-            with prefix_errors(archive.path):
-                numbered[argument] = convert(given, states)
-    return numbered
-
-
-def _num_states(archive: Archive, options: dict[str, Any]) -> int:
-    first, *_ = _array_names(archive, options).values()
-    shape = archive.headers[first].shape
-    check_fits(f"Reading {archive.path}", math.prod(shape) * BYTES_PER_ENTRY, "use a smaller model")
-    return shape[0] if shape and all(shape) else 1
-
-
 def _build(arrays: dict[str, Any], values: dict[str, Any]) -> Model:
-    arguments = arrays | values
+    arguments, names = arrays | values, values.get("state_names")
     shape = np.shape(arguments["transitions" if "transitions" in arguments else "successors"])
-    if "terminal" in arrays and "terminal" in values and shape:
-        saved, added = (terminal_flags(x["terminal"], (), shape[0]) for x in (arrays, values))
-        arguments["terminal"] = saved | added
+    if shape and all(shape):  # or else the constructor refuses it
+        states = Labels("state", names, len(names) if names else shape[0])
+        for argument, convert in _BY_STATE.items():
+            if argument in values and (names or callable(values[argument])):
+                arguments[argument] = convert(values[argument], states)
+        if "terminal" in arrays and "terminal" in values:
+            saved, added = (
+                terminal_flags(x["terminal"], (), shape[0]) for x in (arrays, arguments)
+            )
+            arguments["terminal"] = saved | added
     return MDP(**arguments) if "transitions" in arguments else _sparse_model(**arguments)
 
 
