@@ -9,7 +9,7 @@ import numpy as np
 from jaxpg._display import counted
 from jaxpg.chains._transitions import row_tolerance
 from jaxpg.io._delimited import Sheet
-from jaxpg.io._labels import Labels, as_number, as_text, loosely, shown
+from jaxpg.io._labels import Labels, as_number, as_text, loosely
 
 # As `heading` leaves them: in lower case, without spaces or punctuation.
 _WORDS = {
@@ -147,8 +147,11 @@ def new_labels(sheet: Sheet, columns: list[int], kind: str) -> tuple[list[np.nda
             }
             return _by_appearance(kind, keys, codes, texts)
         ids = [np.array([numbers[x] for x in own])[i] for i, own in zip(codes, texts, strict=True)]
-    for own in ids:
-        _refuse_large(sheet, kind, own)
+    for column, own in zip(columns, ids, strict=True):
+        why = (
+            f"which is beyond ±{LARGEST_ID:,}; correct it, or make it a name with a letter in front"
+        )
+        sheet.refuse_cells(column, (own > LARGEST_ID) | (own < -LARGEST_ID), why)
     return _in_order(kind, ids)
 
 
@@ -192,13 +195,3 @@ def _refuse_missing(sheet: Sheet, columns: list[int], words: set[str], ids: int,
         is_wrong = [str(cell).strip() in wrong for cell in sheet.columns[column]]
         remedy = f"which stands for a missing value; fill in the {kind}, or delete the line"
         sheet.refuse_cells(column, is_wrong, remedy)
-
-
-def _refuse_large(sheet: Sheet, kind: str, ids: np.ndarray) -> None:
-    sheet.refuse(
-        (ids > LARGEST_ID) | (ids < -LARGEST_ID),
-        lambda row: (
-            f"{kind} {shown(str(int(ids[row])))} is beyond the largest number, {LARGEST_ID:,}; "
-            f"correct it, or make such numbers names by putting a letter in front."
-        ),
-    )

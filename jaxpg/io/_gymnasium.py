@@ -13,16 +13,7 @@ from jaxpg.models._arguments import start_distribution, with_end_name
 from jaxpg.models._checks import check_count
 from jaxpg.models._model import Edges, Model, TerminalRewards
 
-_OUTCOME = np.dtype(
-    [
-        ("state", np.int64),
-        ("action", np.int64),
-        ("probability", np.float64),
-        ("successor", np.int64),
-        ("reward", np.float64),
-        ("done", np.bool_),
-    ]
-)
+_OUTCOME = [*zip((*Edges._fields, "done"), (int, int, int, float, float, bool), strict=True)]
 # These pass on actions, rewards and starts as they are. A time limit is no part of a model.
 _LIBRARIES = {"gym", "gymnasium", "stable_baselines3"}
 _TRANSPARENT = {
@@ -178,7 +169,7 @@ def _outcomes(table: Any, observations: Any, actions: Any) -> tuple[Edges, np.nd
             for action, listed in _numbered(row)
         ]
         records = [
-            (state, action, probability, whole(successor), reward, done)
+            (state, action, whole(successor), probability, reward, done)
             for state, action, listed in rows
             for probability, successor, reward, done in listed
         ]
@@ -196,7 +187,7 @@ def _outcomes(table: Any, observations: Any, actions: Any) -> tuple[Edges, np.nd
     ends = np.stack([outcomes["state"], outcomes["successor"]]) - first
     chosen, chances = outcomes["action"] - first_action, outcomes["probability"]
     wrong = ((ends < 0) | (ends >= len(table))).any(0) | (chosen < 0) | ~(chances > 0)
-    for state, action, probability, successor, *_ in outcomes[wrong]:
+    for state, action, successor, probability, *_ in outcomes[wrong]:
         raise ValueError(
             f"P[{state}][{action}] leads to state {successor} with probability {probability}; use "
             f"states from {first} to {first + len(table) - 1}, actions from {first_action} and "

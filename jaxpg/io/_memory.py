@@ -18,12 +18,11 @@ _ACCOUNTS = {
 
 def check_fits(what: str, needed: int, remedy: str, *, limit: float = math.inf) -> None:
     """Raise unless `needed` bytes are free, and within a device's `limit`."""
-    free = min(free_memory(), limit)
-    if needed > free:
-        raise ValueError(
-            f"{what} needs about {_in_units(needed)} of memory, but {_in_units(free)} is free; "
-            f"{remedy}."
-        )
+    if needed > (free := int(min(free_memory(), limit))):
+        from rich.filesize import decimal
+
+        sizes = f"about {decimal(needed)} of memory, but {decimal(free)} is free"
+        raise ValueError(f"{what} needs {sizes}; {remedy}.")
 
 
 def free_memory() -> int:
@@ -46,8 +45,3 @@ def _free_in_groups() -> Iterator[int]:
                 parts = dict(map(str.split, (group / "memory.stat").read_text().splitlines()))
                 # The page cache counts as used, but can be reclaimed.
                 yield free + sum(int(parts.get(f"{prefix}{x}active_file", 0)) for x in ("", "in"))
-
-
-def _in_units(size: float) -> str:
-    power = min(int(math.log10(max(size, 1))) // 3, 5)
-    return f"{size / 1000**power:.3g} {('B', 'kB', 'MB', 'GB', 'TB', 'PB')[power]}"

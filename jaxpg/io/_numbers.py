@@ -38,15 +38,12 @@ def _decimal_mark(sheet: Sheet, columns: list[int], text: str) -> str:
     if twice := re.search(r"([.,])\d{3}[.,]", text):
         return _OTHER[twice[1]]
     for mark in ",." if sheet.separator == ";" else ",":
+        why = (
+            f"in which {mark!r} may mark decimals or thousands; write the number another way, or "
+            "give the decimal mark with decimal='MARK' (--decimal MARK in a command)"
+        )
         for column in columns if mark in text else ():
-            cells = sheet.columns[column]
-            for row in np.flatnonzero([mark in cell for cell in cells])[:1].tolist():
-                raise sheet.error(
-                    row,
-                    f"in {shown(cells[row])}, {mark!r} may mark decimals or thousands; write the "
-                    "number another way, or give the decimal mark with decimal='MARK' "
-                    "(--decimal MARK in a command).",
-                )
+            sheet.refuse_cells(column, [mark in cell for cell in sheet.columns[column]], why)
     return "."
 
 

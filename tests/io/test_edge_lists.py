@@ -229,7 +229,7 @@ def test_one_of_several_models_is_selected(write):
 @pytest.mark.parametrize("number", ["1.500", "1,500"])
 def test_thousands_are_not_guessed(write, number):
     path = write(HEADER.replace(",", ";") + f"a;go;b;1;2\nb;go;a;1;{number}\n")
-    with pytest.raises(ValueError, match=f"line 3: in '{number}'.*decimals or thousands"):
+    with pytest.raises(ValueError, match=f"line 3: .* holds '{number}'.*decimals or thousands"):
         load(path)
     found = {mark: load(path, decimal=mark).rewards.tolist()[1] for mark in ".,"}
     assert found.pop(number[1]) == [1.5] and [*found.values()] == [[1500]]
@@ -282,8 +282,11 @@ REFUSED = [
     (MACHINE.replace("-40", "-"), "line 6: column 'reward' holds '-'"),
     (MACHINE.replace("worn out,rep", "Wornout,rep"), "line 6: state 'Wornout' is never entered"),
     (MACHINE.replace("worn out,rep", "#worn out,rep"), "line 6: state '#worn out' is never"),
-    (HEADER + "0,0,0,1,1\n1,0,1000000000000,1,1", "line 3: state 1000000000000 is beyond"),
-    (HEADER + f"0,{10**30},0,1,1", "line 2: action 10+ is beyond the largest number"),
+    (
+        HEADER + "0,0,0,1,1\n1,0,1000000000000,1,1",
+        "line 3: column 'next_state' holds 1000000000000, which is beyond",
+    ),
+    (HEADER + f"0,{10**30},0,1,1", "line 2: column 'action' holds 10+, which is beyond ±2,147"),
 ]
 
 
@@ -325,7 +328,7 @@ def test_a_reward_too_large_for_float32_names_its_line(write):
     [
         (10**5, None, r"Reading .*table\.csv needs"),
         (10**7, None, "A model of 2,001 states and 2,000 actions needs about"),
-        (10**9, False, "A dense model of 2,001 states needs about 513 GB"),
+        (10**9, False, r"A dense model of 2,001 states needs about 512\.5 GB"),
     ],
 )
 def test_sizes_beyond_memory_are_refused(write, monkeypatch, free, sparse, message):

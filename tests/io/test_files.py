@@ -299,5 +299,5 @@ def test_size_is_refused_from_the_header_alone(path):
     np.savez(path, rewards=REWARDS)
     with zipfile.ZipFile(path, "a") as zipped:
         zipped.writestr("transitions.npy", header.getvalue())
-    with pytest.raises(ValueError, match="needs about 320 TB of memory"):
+    with pytest.raises(ValueError, match=r"needs about 320\.0 TB of memory"):
         jaxpg.load(path)

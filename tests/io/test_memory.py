@@ -39,7 +39,7 @@ def system(tmp_path, monkeypatch):
 def test_a_container_has_its_limit_less_what_cannot_give_way(system, name):
     system(LAYOUTS[name])
     _memory.check_fits("This", 4000, "use less")
-    with pytest.raises(ValueError, match="needs about 5 kB of memory, but 4 kB is free"):
+    with pytest.raises(ValueError, match=r"needs about 5\.0 kB of memory, but 4\.0 kB is free"):
         _memory.check_fits("This", 5000, "use less")
 
 
