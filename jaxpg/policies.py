@@ -16,14 +16,7 @@ from jaxtyping import Array, Float
 
 from jaxpg._xla.products import matmul
 from jaxpg.models._alignment import Axis, aligned, is_pandas
-from jaxpg.models._checks import (
-    as_numbers,
-    check_count,
-    float_dtype,
-    is_traced,
-    refuse,
-    refuse_entries,
-)
+from jaxpg.models._checks import as_numbers, check_count, float_dtype, is_traced, refuse_entries
 
 __all__ = ["aliased", "direct", "escort", "log_linear", "mlp", "mlp_params"]
 
@@ -112,14 +105,9 @@ def aliased(
             raise ValueError(f"the table has shape {table.shape}; give a row per observation.")
         rows = table.shape[-2]
         if not is_traced(observations):
-            refuse(
-                (observations < 0) | (observations >= rows),
-                ("state",),
-                lambda i, at: (
-                    f"observations{at} is {observations[i]}, but params gives rows 0 to "
-                    f"{rows - 1}; number the observations from 0, and give a row for each."
-                ),
-            )
+            outside = (observations < 0) | (observations >= rows)
+            remedy = f"params gives rows 0 to {rows - 1}, so count from 0 and give a row for each"
+            refuse_entries("observations", observations, outside, ("state",), remedy)
         # Plain indexing would clamp a traced observation that is out of range; this gives NaN.
         return table.at[..., observations, :].get(mode="fill", wrap_negative_indices=False)
 

@@ -313,7 +313,7 @@ assert "matplotlib.pyplot" not in sys.modules
         (lambda: plot.grid((2, 2), values=np.ones((3, 4))), "each of 4 states.*one time"),
         (lambda: plot.grid((2, 2), values=np.ones(4), mdp=TWO), "4 cells.* 2 states"),
         (lambda: plot.grid((1, 1), policy=[[0.5, 0.5]]), r"\(1, 4\)"),
-        (lambda: plot.grid((1, 1), policy=[4]), "state 0 is action 4"),
+        (lambda: plot.grid((1, 1), policy=[4]), "state 0 is 4; use actions from 0 to 3"),
         (lambda: plot.grid((1, 1), policy=[0], moves="NESW"), "give U, R, D, L"),
         (lambda: plot.grid((1, 1), policy=[[1, 2, 3, 4]]), "sums to 10.*not parameters"),
         (lambda: plot.states(values=[1, 2], names=["a"]), "give a list of 2"),
@@ -322,7 +322,7 @@ assert "matplotlib.pyplot" not in sys.modules
         (lambda: plot.polytope(TWO, jaxpg.Average()), "give Discounted"),
         (lambda: plot.polytope(TWO, GAMMA, np.ones((5, 2))), r"\(steps, 2, 2\)"),
         (lambda: plot.polytope(TWO, GAMMA, jaxpg.Run(*[None] * 6)), "record=policy"),
-        (lambda: plot.save(Figure(), "plot.gif"), "end the name in .png"),
+        (lambda: plot.save(Figure(), "plot.gif"), "plot.gif is not a known kind of file; use .png"),
     ],
 )
 def test_bad_arguments_are_named(call, message):

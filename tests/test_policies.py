@@ -103,7 +103,7 @@ def test_mlp_params_have_the_stated_layers_and_variance():
         (lambda: policies.log_linear([[1, np.nan]]), "state 0, feature 1 is nan"),
         (lambda: policies.log_linear(BY_STATE)(np.ones(3)), r"give shape \(3, actions\)"),
         (lambda: policies.aliased([0.5, 1.0]), "one integer for each state"),
-        (lambda: policies.aliased([0, 4])(THETA), "at state 1 is 4, but params gives rows 0 to 3"),
+        (lambda: policies.aliased([0, 4])(THETA), "at state 1 is 4; params gives rows 0 to 3"),
         (lambda: policies.mlp(np.eye(4))(LAYERS), "takes 3 inputs"),
         (lambda: policies.mlp_params(jax.random.key(0), 3, 2, (0,)), "hidden must be"),
     ],

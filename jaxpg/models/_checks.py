@@ -107,14 +107,8 @@ def checked_distributions(
     proper = (rows.min(-1) >= 0) & (abs(totals - 1) <= row_tolerance(rows.shape[-1]))
     wrong = ~proper & used
     if wrong.any():
-        refuse(
-            ~((rows >= 0) & np.isfinite(rows)) & wrong[..., None],
-            axes,
-            lambda i, at: (
-                f"{name}{at} is {rows[i]:.9g}, which is not a probability; "
-                f"{remedy or 'give numbers from 0 to 1'}."
-            ),
-        )
+        improper = ~((rows >= 0) & np.isfinite(rows)) & wrong[..., None]
+        refuse_entries(name, rows, improper, axes, remedy or "give probabilities from 0 to 1")
         if not remedy and (transposed := _transposed(name, rows, axes)):
             remedy = empty_remedy = transposed
         fix = remedy or "correct the entries, or divide them by their sum"

@@ -21,7 +21,7 @@ from jaxpg.plot._figures import (
     with_nan_count,
 )
 from jaxpg.sampling._audit import stacked
-from jaxpg.theorem._verify import Verification, check_like
+from jaxpg.theorem._verify import Verification
 
 SIZE = (5.6, 3.8)
 MOST_POINTS = 4000
@@ -71,10 +71,9 @@ def agreement(
 
 def _entries(report: Verification) -> tuple[np.ndarray, ...]:
     """Both gradients, their relative differences, and whether the report failed, by entry."""
-    check_like(report.candidate, report.autodiff)
     failed = concrete("verification.passed", report.passed) == 0
-    exact = _flattened("verification.autodiff", report.autodiff, failed.shape)
-    candidate = _flattened("verification.candidate", report.candidate, failed.shape)
+    exact = _flattened("verification.autodiff", report.autodiff, failed.size)
+    candidate = _flattened("verification.candidate", report.candidate, failed.size)
     with np.errstate(all="ignore"):
         gaps = abs(exact - candidate)
         # The report's own scale, which allows for a gradient that is zero but for rounding.
@@ -184,7 +183,7 @@ def estimator_error(gradients: Any, exact: Any, *, axes: Any = None) -> Figure:
             of such sets by label. `jax.vmap` of an estimator over keys gives one.
         exact: the true gradient. Errors are relative to its length, unless that is zero.
     """
-    target = _flattened("exact", exact, ())[0]
+    target = _flattened("exact", exact, 1)[0]
     if not np.isfinite(target).all():
         raise ValueError("exact is not finite; use a criterion under which there is a gradient.")
     length = np.linalg.norm(target)
@@ -284,12 +283,9 @@ def _finish(panel: Any, entries: list[tuple[Any, str]]) -> None:
     legend(panel, entries, loc="best")
 
 
-def _flattened(name: str, tree: Any, lead: tuple[int, ...]) -> np.ndarray:
-    """The entries of a pytree whose leaves all start with the axes `lead`, one row for each."""
+def _flattened(name: str, tree: Any, rows: int) -> np.ndarray:
+    """The entries of a pytree, with a row for each member of its batch."""
     leaves = [floats(name, leaf) for leaf in jax.tree.leaves(tree)]
     if not any(leaf.size for leaf in leaves):
         raise ValueError(f"{name} is empty; give at least one entry.")
-    for leaf in leaves:
-        if leaf.shape[: len(lead)] != lead:
-            raise ValueError(f"{name} has shape {leaf.shape}; give it the leading axes {lead}.")
-    return np.concatenate([leaf.reshape(np.prod(lead, dtype=int), -1) for leaf in leaves], axis=1)
+    return np.hstack([leaf.reshape(rows, -1) for leaf in leaves])

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxpg._display import shortened, spelt_out
-from jaxpg.io._paths import as_path, replacing
+from jaxpg.io._paths import as_path, check_suffix, replacing
 from jaxpg.models._alignment import aligned, aligned_policy
-from jaxpg.models._checks import as_numbers, checked_distributions, is_traced, refuse
+from jaxpg.models._checks import as_numbers, checked_distributions, is_traced, refuse_entries
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -25,13 +25,9 @@ def save(figure: Figure, path: str | os.PathLike[str], *, dpi: float = 150) -> N
     """Write a figure as PNG, SVG or PDF, by the suffix. A failure leaves an earlier file whole."""
     if not hasattr(figure, "savefig"):
         raise ValueError(f"figure is a {type(figure).__name__}; call save(figure, path).")
-    path = as_path(path)
-    if path.suffix.lower() not in SUFFIXES:
-        raise ValueError(
-            f"cannot save a plot as {str(path)!r}; end the name in .png, .svg or .pdf."
-        )
+    suffix = check_suffix(path := as_path(path), SUFFIXES)
     with replacing(path) as file:
-        figure.savefig(file, format=path.suffix[1:].lower(), dpi=dpi)
+        figure.savefig(file, format=suffix[1:], dpi=dpi)
 
 
 def panels(
@@ -122,11 +118,8 @@ def decisions(policy: Any, count: int, actions: int | None, mdp: Any) -> np.ndar
     live = np.full(count, True) if mdp is None else ~np.asarray(mdp.terminal)
     if policy.shape == (count,) and np.issubdtype(policy.dtype, np.integer):
         width = actions or max(int(policy.max()) + 1, 1)
-        refuse(
-            ((policy < 0) | (policy >= width)) & live,
-            ("state",),
-            lambda i, at: f"policy{at} is action {policy[i]}; use actions from 0 to {width - 1}.",
-        )
+        outside = ((policy < 0) | (policy >= width)) & live
+        refuse_entries("policy", policy, outside, ("state",), f"use actions from 0 to {width - 1}")
         policy = policy[:, None] == np.arange(width)
     if policy.ndim != 2 or policy.shape != (count, actions or max(policy.shape[1], 1)):
         raise ValueError(

@@ -1,5 +1,6 @@
 """Values, a policy and occupancy on a grid world."""
 
+import textwrap
 from collections.abc import Sequence
 from itertools import product
 from typing import Any
@@ -178,10 +179,6 @@ def _arrows(panel: Any, table: np.ndarray, moves: np.ndarray, names: Sequence[An
 
 def _key(moves: np.ndarray, names: Sequence[Any]) -> str:
     """Each action with its arrow, in lines that are no wider than a panel."""
-    lines = ["actions"]
-    for name, move in zip(names, moves[: len(ARROWS)], strict=False):
-        entry = f"  {readable(name)}{ARROWS[tuple(move)]}"
-        if len(lines[-1] + entry) > KEY_WIDTH:
-            lines.append("")
-        lines[-1] += entry
-    return "\n".join(lines)
+    pairs = zip(names, moves[: len(ARROWS)], strict=False)
+    entries = [readable(name) + ARROWS[tuple(move)] for name, move in pairs]
+    return textwrap.fill("  ".join(["actions", *entries]), KEY_WIDTH)
