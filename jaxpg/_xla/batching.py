@@ -95,7 +95,8 @@ def _prune(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
     sizing = [level.index(True) for level in levels]
     count = len(jaxpr.invars)
     jaxpr, read = partial_eval.dce_jaxpr(jaxpr, used, [i in sizing for i in range(count)])
-    read = [*read, True, *used][: len(eqn.invars)]
+    if len(eqn.invars) > count:  # the flag of `redo_where`, and the results so far
+        read = [*read, True, *used]
     levels = tuple(tuple(compress(level, read)) for level in levels)
     if not all(map(any, levels)):
         return [True] * len(read), eqn

@@ -29,8 +29,8 @@ Result = TypeVar("Result")
 def jit(function: Any = None, *, may_vary: bool = False, **options: Any) -> Any:
     """`jax.jit` for the package's entry points: `with_promotion`, and whole on a mesh.
 
-    The derivative of a whole call repeats it. A function that `may_vary` avoids that in a
-    `shard_map`, where its loops must start from `varying` arrays.
+    A whole call's value and derivative are two calls, which both run the function. With `may_vary`
+    it is not kept whole in a `shard_map`, and its loops must start from `varying` arrays.
     """
     if function is None:
         return partial(jit, may_vary=may_vary, **options)
@@ -179,7 +179,13 @@ def _transpose(
 ) -> list[Any]:
     pairs = zip(arguments, jaxpr.in_avals, strict=True)
     unplaced = [ad.UndefinedPrimal(aval) if ad.is_undefined_primal(x) else x for x, aval in pairs]
-    return transposed(jaxpr_as_fun(jaxpr), cotangents, unplaced, partial(_call, x64))
+    pulled = transposed(jaxpr_as_fun(jaxpr), cotangents, unplaced, partial(_call, x64))
+    return [
+        jax.sharding.reshard(y, x.aval.sharding)
+        if y is not None and any(x.aval.sharding.spec)
+        else y
+        for x, y in zip(arguments, pulled, strict=True)
+    ]
 
 
 _whole_call = Call("whole_call")

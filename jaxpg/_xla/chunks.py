@@ -126,4 +126,6 @@ def _where_needed(compute: Compute, chunk: int, needed: Array, before: list[Arra
 def _even_chunk(size: int, most: int) -> int:
     chunk = -(-size // -(-size // most))
     # Whole vector registers leave no scalar tail in each loop, and two cores get equal shares.
-    return 1 << chunk.bit_length() - 1 if chunk < min(8, size) else min(size, -(-chunk // 8) * 8)
+    if chunk < min(FEWEST_LANES, size):
+        return 2 ** int(math.log2(chunk))
+    return min(size, chunk + -chunk % FEWEST_LANES)

@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import Primitive
+from jax.extend.core import Primitive, unmapped_aval
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array
 
@@ -90,7 +90,7 @@ def _run(*arguments: Array, function: Flat, avals: Any) -> list[Array]:
 def _batch(arguments: Sequence[Array], axes: Sequence[Any], function: Flat, avals: Any) -> tuple:
     size = next(x.shape[i] for x, i in zip(arguments, axes, strict=True) if i is not None)
     function = jax.vmap(function, tuple(axes))
-    avals = tuple(jax.core.ShapedArray((size, *x.shape), x.dtype) for x in avals)
+    avals = tuple(unmapped_aval(size, 0, x) for x in avals)
     return _lazy_call.bind(*arguments, function=function, avals=avals), [0] * len(avals)
 
 

@@ -170,13 +170,9 @@ def take_at_argmax(values: Float[Array, "n k"], keys: Float[Array, "n k"]) -> Ar
     return max_over(values + jnp.where(keys == max_over(keys, 1)[:, None], 0, -jnp.inf), 1)
 
 
-def common_part(vector: Float[Array, " n"], where: Any = True) -> Array:
+def common_part(vector: Float[Array, " n"]) -> Array:
     """The number nearest to 0 in the range of the entries. Taking it away makes none larger."""
-    least, most = (
-        vector.min(where=where, initial=jnp.inf),
-        vector.max(where=where, initial=-jnp.inf),
-    )
-    return jnp.where(least <= most, jnp.clip(0, least, most), 0)
+    return jnp.clip(0, vector.min(), vector.max())
 
 
 def iota(array: Array, axis: int = 0) -> Array:

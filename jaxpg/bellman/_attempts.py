@@ -22,7 +22,8 @@ _tried = jax.make_user_context((None, None))  # the slice of the solvers that a 
 
 def solve_frozen(criterion: type[Equations], given: Problem) -> Result:
     first, *fallbacks = choose_solvers(given)[slice(*_tried.value)]
-    solve = _without_state if _tried.value[0] else attempt
+    is_fallback = first != choose_solvers(given)[0]
+    solve = _without_state if is_fallback else attempt
     result = in_chunks(partial(solve, criterion, first), *first.chunks(given))(given)
     for solver in fallbacks:
         again, chunks = partial(_without_state, criterion, solver), solver.chunks(given)

@@ -73,7 +73,7 @@ def test_entropy_against_difference_quotients(criterion):
     assert report.passed
     assert_allclose([report.autodiff, report.candidate], [expected] * 2, atol=1e-13)
 
-    logits[:, 1] += 900 * (mdp.mask[:, 1])  # the softmax underflows
+    logits[:, 1] += 900 * np.asarray(mdp.mask[:, 1])  # the softmax underflows
     report, expected = check(logits), softmax_answer(mdp, logits, criterion)["gradient"]
     assert_allclose([report.autodiff, report.candidate], [expected] * 2, atol=1e-13)
 

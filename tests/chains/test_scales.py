@@ -1,5 +1,6 @@
 """Float32 models in which some states or actions are vastly larger or smaller than the rest."""
 
+import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -74,3 +75,21 @@ def test_policy_iteration_gets_past_a_policy_too_nearly_split_for_float32():
     river = jaxpg.examples.river_swim(80)
     best = jaxpg.solve(float32_model(river.transitions, river.rewards), jaxpg.Average())
     assert_allclose(best.objective, 2000 / 3, rtol=1e-5)
+
+
+def test_a_state_that_is_never_visited_keeps_its_advantages():
+    mdp = jaxpg.MDP(np.eye(2)[:, None].repeat(2, 1), [[1.0, 0.0], [31.0, 30.0]], initial=0)
+    arguments = jax.tree.map(np.float32, (mdp, np.full((2, 2), 0.5)))
+    result = jaxpg.evaluate(*arguments, jaxpg.Discounted(1 - 1e-6))
+    assert_allclose(result.advantages, [[0.5, -0.5]] * 2, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("states", "gamma"), [(6, 0.02), (30, 0.5)])
+def test_tiny_values_where_no_action_matters(states, gamma):
+    """A corridor that leads to one paying state."""
+    numbers, rewards = np.arange(states), np.zeros((states, 2))
+    transitions = np.eye(states)[np.minimum(numbers + 1, states - 1), None].repeat(2, 1)
+    rewards[-1] = [0.7, 1.9]
+    arguments = jax.tree.map(np.float32, (jaxpg.MDP(transitions, rewards), 0 * rewards + 0.5))
+    result = jaxpg.evaluate(*arguments, jaxpg.Discounted(gamma))
+    assert_allclose(result.values, gamma ** numbers[::-1] * 1.3 / (1 - gamma), rtol=1e-5)

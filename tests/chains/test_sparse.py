@@ -100,6 +100,7 @@ def test_an_episode_that_ends_has_no_gain():
 def test_sampled_cycles_start_from_the_likeliest_state():
     """Most states of a queue are never seen, so cycles from them would miss the whole gradient."""
     course = jax.jit(lambda mdp: Setting(mdp, jnp.asarray(PI), Average(), Update()).course[2:])
+    course = with_promotion(course)
     for name, classes in (
         ("queue", [np.arange(STATES)]),
         ("cycle", [np.arange(STATES)]),  # all tied
@@ -122,7 +123,7 @@ def test_total(name):
 def test_total_of_closed_classes():
     mdp, half = model("two classes"), np.arange(STATES) < STATES // 2
     for first, second, start in ((1, 0, np.inf), (-1, 0, -np.inf), (1, -1, np.nan), (0, 0, 0)):
-        rewards = mdp.rewards * np.where(half, first, second)[:, None]
+        rewards = np.asarray(mdp.rewards) * np.where(half, first, second)[:, None]
         result = evaluate(mdp.replace(rewards=rewards), PI, Total())
         assert_array_equal(result.objective, start)
         signs = np.where(half, first, second)[1:]

@@ -7,11 +7,13 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxpg
+from jaxpg._xla.promotion import with_promotion
 
 CRITERION = jaxpg.Discounted(0.9, entropy=0.5)
 TRUE = jaxpg.random_mdp(jax.random.key(0), 5, 3, concentration=0.3, initial=None)
 
 
+@with_promotion  # which optax needs
 def minimise(loss, start, learning_rate, steps):
     optimizer = optax.adam(optax.cosine_decay_schedule(learning_rate, steps))
 

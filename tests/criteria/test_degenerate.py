@@ -68,7 +68,7 @@ def test_finite_criteria(criterion, dtype):
 
 def endless_values(mdp, pi):
     """±inf or NaN from each state that can reach a closed class that pays, and closed states."""
-    pi = np.where(mdp.terminal[:, None], 1, pi) * mdp.mask
+    pi = np.where(mdp.terminal[:, None], 1, pi) * np.asarray(mdp.mask)
     chain = np.einsum("sa,sat->st", pi, mdp.transitions)
     reaches = np.linalg.matrix_power(chain + np.eye(len(chain)), len(chain)) > 0
     closed = (reaches <= reaches.T).all(1)

@@ -10,6 +10,7 @@ import pytest
 
 import jaxpg
 from jaxpg import policies
+from jaxpg._xla.promotion import with_promotion
 from jaxpg.critics import _natural
 
 RNG = np.random.default_rng(0)
@@ -25,7 +26,7 @@ def own_softmax(theta):
 def limit_entries(monkeypatch, most):
     """Choose the method, and reuse no program that was compiled for the other."""
     monkeypatch.setattr(_natural, "MOST_ENTRIES", most)
-    monkeypatch.setattr(_natural, "_compatible", _natural._compatible.__wrapped__)
+    monkeypatch.setattr(_natural, "_compatible", with_promotion(_natural._compatible.__wrapped__))
 
 
 def network(theta):

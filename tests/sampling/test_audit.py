@@ -16,7 +16,7 @@ def test_false_alarms_are_rare_and_the_detectable_bias_is_detected(draw):
     run = jax.vmap(lambda samples: audit_samples(samples, exact, alpha=0.05))
     clean = run(exact + noise)
     assert 0.01 < (clean.p_value < 0.05).mean() < 0.075
-    shift = clean.detectable_bias[:, None, None] * np.array([3**0.5, 0, 0])
+    shift = np.asarray(clean.detectable_bias)[:, None, None] * np.array([3**0.5, 0, 0])
     assert (run(exact + noise + shift).p_value < 0.05).mean() > 0.8
 
 

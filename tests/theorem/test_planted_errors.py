@@ -105,7 +105,7 @@ def test_a_solver_cannot_excuse_an_error_by_its_own_estimate(monkeypatch):
     plant(
         monkeypatch,
         "chains.solvers._gth:_solution",
-        "error += scale",
-        "error += 1e5 * scale",
+        "error=error",
+        "error=1e5 * error",
     )
     assert not check("discounted").conclusive

@@ -110,7 +110,7 @@ def test_no_false_alarm(criterion, dtype):
 @pytest.mark.slow
 def test_any_pytree_of_parameters():
     def policy(params):
-        return jax.nn.softmax(params["scale"] * LOGITS + params["rest"][0])
+        return jax.nn.softmax(params["scale"] * LOGITS + params["rest"][0][None])
 
     params = {"scale": 0.7, "rest": (jnp.arange(3.0), None, jnp.ones(2))}
     report = jaxpg.verify(MDP, policy, params, DISCOUNTED, gradient=by_hand())

@@ -71,6 +71,23 @@ def test_plain_vmap_keeps_a_batch_on_its_devices(manual):
     assert not collectives(compiled) and "f64[8,3,2,3]" not in compiled.as_text()
 
 
+@pytest.mark.slow
+def test_a_loss_over_the_devices_of_a_shard_map():
+    (mdps, thetas), mesh = problems(8), Mesh(jax.devices(), "models")
+
+    def values(mdps, theta):
+        table, criterion = jax.nn.softmax(theta), jaxpg.Discounted(0.9)
+        return jax.vmap(jaxpg.evaluate, (0, None, None))(mdps, table, criterion).objective
+
+    spec = PartitionSpec("models")
+    spread = jax.shard_map(values, mesh=mesh, in_specs=(spec, PartitionSpec()), out_specs=spec)
+    found, expected = (
+        jax.jit(jax.grad(lambda *x, f=f: f(*x).sum(), (0, 1)))(mdps, thetas[0])
+        for f in (spread, values)
+    )
+    assert_same(found, expected)
+
+
 def test_the_check_for_collectives_sees_a_loop_over_a_sharded_batch():
     spread = NamedSharding(Mesh(jax.devices(), "models"), PartitionSpec("models"))
     transitions = jax.device_put(np.ones((8, 3, 2, 3)), spread)

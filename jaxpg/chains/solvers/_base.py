@@ -34,14 +34,14 @@ Certify = Callable[[Table, Array], Array]
 class ChainSolution(NamedTuple):
     """The solution of relative + gain = r + γ P relative, and that of the transposed equation."""
 
-    offset: Any  # what was taken from the rewards before anything was rounded
+    offset: Any  # a constant that was taken from the rewards before anything was rounded, or 0
     gain: Vector  # 0 for the transient equation
     relative: Vector
     values: Vector  # gain / (1 − γ) + relative, h, or V. It may be more accurate than its parts
     next_values: Table  # P relative, give or take a constant in each state
     occupancy: Vector
-    scale: Vector  # the size of the terms that are added to give a state's advantages
-    error: Vector  # a generous estimate of the error in those advantages, in units of eps
+    scale: Vector  # the size of the terms that are added to give a state's advantages: |r| + P|x|
+    error: Vector  # an estimate of the error in those advantages, over eps; at least `scale`
     certify: Certify  # the status, given the advantages and the objective that follow
     state: Any = None  # the solver's own
 
@@ -117,7 +117,10 @@ class ChainSolver(ABC):
 
     @staticmethod
     def factor(moves: Float[Array, "S S"], exits: Vector) -> Inverse:
-        """For a chain as in `_fundamental`, with zeros on the diagonal of `moves`."""
+        """For a chain as in `_fundamental`, with zeros on the diagonal of `moves`.
+
+        Each entry must be accurate relative to its own size, or else the result not `ok`.
+        """
         return Inverse.of(fundamental_matrix(moves, exits))
 
     @classmethod

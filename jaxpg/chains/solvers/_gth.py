@@ -1,5 +1,10 @@
 """Elimination without subtraction or pivoting (Grassmann, Taksar and Heyman, 1985).
 
+I − γP is nearly singular, so one reference state z is given an exit, and N = (I − γP + e_z e_zᵀ)⁻¹.
+With g = (1 − γ) V(z), the mean reward of a cycle from z, Sherman–Morrison takes the exit away:
+
+    V = (I − γP)⁻¹ r = N (r + e_z V(z)) = V(z) + N (r − g)
+
 It assumes one closed class, and certifies its answer only if an estimate of the rounding error is
 small, state by state, beside the gradient and the values.
 """
@@ -30,6 +35,8 @@ class Estimate(NamedTuple):
     distribution: Vector  # or visits, for the transient equation
     # In units of eps, that of `relative` is about this plus its own size. Infinite on failure.
     error: Float[Array, ""]
+    values: Vector  # V itself, whose tiny entries keep their digits, if it `has_values`
+    has_values: Any = True
 
 
 def error_budget(dtype: Any) -> float:
@@ -47,7 +54,10 @@ class GTH(ChainSolver):
         offset, found = self._with_one_class(problem)
         level = (offset + found.gain) / problem.one_minus_gamma
         occupancy = found.distribution / problem.one_minus_gamma
-        return _solution(problem, offset, found._replace(distribution=occupancy), level)
+        values = offset / problem.one_minus_gamma + found.values
+        values = jnp.where(found.has_values, values, level + found.relative)
+        found = found._replace(distribution=occupancy, values=values)
+        return _solution(problem, offset, found, level)
 
     def poisson(self, problem: Problem) -> tuple[ChainSolution, RecurrentClasses]:
         offset, found = self._with_one_class(problem)
@@ -67,7 +77,7 @@ class GTH(ChainSolver):
         visits = jnp.where(absorbing, 0, inverse.solve_transposed(problem.initial))
         zero, nowhere = jnp.zeros((), pi.dtype), jnp.zeros_like(absorbing)
         totals, error = _totals(inverse, rewards, abs(rewards))
-        found = Estimate(zero, totals, visits, error)
+        found = Estimate(zero, totals, visits, error, totals)
         return _solution(problem, zero, found, zero), ClosedClasses(absorbing, *[nowhere] * 3)
 
     def normalised(self, problem: Problem) -> tuple[Problem, Any]:
@@ -93,22 +103,24 @@ class GTH(ChainSolver):
         first_passage, cycle = inverse.solve_transposed(jnp.stack([start, reference]))
         cycle, arrives = cycle / cycle.sum(), (first_passage * reference).sum()
         distribution = one_minus_gamma * first_passage + arrives * cycle
-        # These are (1 − γ) V at the reference and at the start. If the discount ends most paths
-        # between the two, they can be far apart. Then take out the one that leaves smaller rewards.
+        # For any c, V − c = N (r − (1 − γ) c + e_z (V(z) − c)). If the discount ends most paths
+        # from the start before z, then c = μ·V may leave smaller terms than c = V(z) does.
         at_reference, at_start = ((x * rewards).sum() for x in (cycle, distribution))
-        saved = (distribution * (abs(rewards - at_reference) - abs(rewards - at_start))).sum()
-        apart = (arrives < 0.5) & (saved > 0)
-        gain = jnp.where(apart, at_start, at_reference)
-        stays = reference * apart / jnp.where(apart, one_minus_gamma, 1)
+        saving = (distribution * (abs(rewards - at_reference) - abs(rewards - at_start))).sum()
+        from_start = (arrives < 0.5) & (saving > 0)
+        gain = jnp.where(from_start, at_start, at_reference)  # (1 − γ) c
+        stay = reference / jnp.where(one_minus_gamma > 0, one_minus_gamma, 1)
+        extra = from_start * stay
         relative, error = _totals(
             inverse,
-            rewards - gain + stays * (at_reference - gain),
-            jnp.maximum(abs(rewards), abs(gain)) + stays * (abs(at_reference) + abs(gain)),
+            rewards - gain + extra * (at_reference - gain),
+            jnp.maximum(abs(rewards), abs(gain)) + extra * (abs(at_reference) + abs(gain)),
         )
-        return Estimate(gain, relative, distribution, error)
+        values = inverse.solve(rewards + stay * at_reference)
+        return Estimate(gain, relative, distribution, error, values)
 
     def _with_one_class(self, problem: Problem) -> tuple[Array, Estimate]:
-        offset = common_part(problem.r_pi(), ~problem.terminal)
+        offset = common_part(problem.r_pi())
         rewards = problem.mean(problem.soft_rewards(offset))
         chain = mixture(problem.pi, problem.transitions)
         discount = (problem.gamma, problem.one_minus_gamma)
@@ -127,8 +139,8 @@ def _totals(inverse: Inverse, rewards: Vector, sizes: Vector) -> tuple[Vector, A
 def _solution(
     problem: Problem, offset: Array, found: Estimate, level: Array | None
 ) -> ChainSolution:
-    """`level` is V less the relative values, and None where only differences have a meaning."""
-    gain, relative, occupancy, error = found
+    """V = `level` + relative. It is None where only differences have a meaning."""
+    gain, relative, occupancy, error, values, has_values = found
     next_values, sums = matvec_and_row_sums(problem.transitions, relative)
     next_values = jnp.where(problem.mask, next_values, 0)
     # P|x| ≤ |P x| + 2 min(max x⁺, max x⁻), which takes no further pass over P.
@@ -138,14 +150,16 @@ def _solution(
     reward_sizes = problem.mean(abs(problem.soft_rewards(offset)))
     scale = reward_sizes + abs(gain) + nearby
     error += scale
-    values = relative if level is None else level + relative
 
     def certify(advantages: Table, objective: Array) -> Array:
         misfit = jnp.where(problem.mask, abs(sums - 1), 0)
         ok = (misfit <= (16 + len(relative) ** 0.5) * jnp.finfo(relative.dtype).eps).all(1)
         ok &= jnp.isfinite(error + relative + objective)
         if level is not None:
-            ok &= _has_clear_value(problem, values, advantages, error + abs(level))
+            # Q = V + advantage keeps half its digits, however much larger other states' are.
+            least = (error + abs(level)) * jnp.finfo(error.dtype).eps ** 0.5
+            is_value = problem.terminal | (has_values & (advantages == 0).all(1))
+            ok &= is_value | (abs(level + relative) + abs(problem.r_pi()) >= least)
         sizes = abs(relative) + reward_sizes
         clear = _has_clear_gradient(problem, occupancy, abs(advantages), sizes, error)
         return status_unless(ok.all() & clear, UNCERTIFIED)
@@ -166,23 +180,16 @@ def _solution(
 def _has_clear_gradient(
     problem: Problem, occupancy: Vector, advantages: Table, sizes: Vector, error: Vector
 ) -> Array:
-    """Whether values and advantages stand out of `error` where the chain spends its time."""
-    pi = problem.pi
-    error /= error_budget(pi.dtype)
-    clear = (occupancy * (sizes - error)).sum() >= 0
+    """Whether values and advantages exceed `error` / budget where the chain spends its time."""
+    pi, allowed = problem.pi, error / error_budget(error.dtype)
+    in_values = (occupancy * (sizes - allowed)).sum()
     if pi.shape[1] == 1:
-        return clear
-    weights = jnp.where(problem.live.sum(1, pi.dtype) > 1, occupancy, 0)
+        return in_values >= 0
+    decides, largest = problem.live.sum(1, pi.dtype) > 1, advantages.max(1)
+    in_table = (decides * occupancy * (largest - allowed)).sum()
     # The gradient of a softmax shrinks with the probability left for the less likely actions.
-    spread = jnp.minimum(jnp.where(pi <= 0.5, pi, 0).sum(1), 1)
-    direct = (weights * (advantages.max(1) - error)).sum()
-    softmax = (weights * (problem.mean(advantages) - error * spread)).sum()
-    return clear & (direct > 0) & (softmax >= 0)
-
-
-def _has_clear_value(problem: Problem, values: Vector, advantages: Table, error: Vector) -> Array:
-    """Whether a state's value keeps half its digits, however much larger the others are."""
-    least, sizes = error * jnp.finfo(error.dtype).eps ** 0.5, abs(problem.r_pi())
-    # Where nothing is earned and no action matters, as in a final state, the value may be 0.
-    idle = (sizes == 0) & (advantages == 0).all(1)
-    return (abs(values) + sizes >= least) | idle
+    unlikely = jnp.minimum(jnp.where(pi <= 0.5, pi, 0).sum(1), 1)
+    in_logits = (decides * occupancy * (problem.mean(advantages) - allowed * unlikely)).sum()
+    # Elsewhere, advantages keep half the digits of the largest.
+    worst = jnp.where(decides, error, 0).max() * jnp.finfo(pi.dtype).eps ** 0.5
+    return (in_values >= 0) & (in_table > 0) & (in_logits >= 0) & (worst <= largest.max())

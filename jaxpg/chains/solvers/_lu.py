@@ -27,7 +27,7 @@ class LU(GTH):
     @staticmethod
     def factor(moves: Float[Array, "S S"], exits: Vector) -> Inverse:
         row, column, numbers = iota(moves, 0), iota(moves, 1), iota(exits)
-        # A pivot can tie with another entry of its row. Falling scales prevent a swap.
+        # A pivot can tie with a later entry, and rounding would swap them. So those are shrunk.
         scales = (len(exits) - numbers).astype(exits.dtype)
         transposed = jnp.where(row == column, exits + moves.sum(1), -moves.T) * scales[:, None]
         lu, swaps, _ = without_deadlock(lax.linalg.lu)(transposed)

@@ -17,7 +17,7 @@ from jaxpg.chains.solvers._gth import Estimate, error_budget
 from jaxpg.chains.solvers._lu import LU
 
 # A chain whose rows share no successor mixes more slowly, so it has to be larger than this.
-SPARSE_ITERATE_FROM = 80
+DISJOINT_ROWS_FROM = 80
 
 
 class PowerIteration(LU):
@@ -36,7 +36,7 @@ class PowerIteration(LU):
             return super().solve_unchecked(problem, grounding, right)
         chain, reference = mixture(problem.pi, problem.transitions), grounding.reference
         arguments = (chain, problem.gamma, problem.one_minus_gamma)
-        gain, relative, _, error = _iterate(*arguments, right.relative.values, problem.initial)
+        gain, relative, _, error, *_ = _iterate(*arguments, right.relative.values, problem.initial)
         failed = ~jnp.isfinite(error) | (reference.sum() > 1)
         found = (jnp.broadcast_to(gain, relative.shape), relative)
         return redo_where(failed, self.solve_grounded, (*arguments, reference, right), found, 0)
@@ -52,7 +52,7 @@ def _iterate(
     overlap = sum_over(chain.min(0))
     contraction = one_minus_gamma + gamma * overlap
     worth_trying = (contraction * error_budget(chain.dtype) >= 8) & (
-        (overlap > 0) | (len(chain) > SPARSE_ITERATE_FROM)
+        (overlap > 0) | (len(chain) > DISJOINT_ROWS_FROM)
     )
 
     def advance(relative: Vector, distribution: Vector) -> tuple[Vector, Vector]:
@@ -63,6 +63,7 @@ def _iterate(
 
     def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
         # Measuring the change costs as much as a product, so it is done every other step.
+        # The last entry of the state is the most that it may be.
         relative, distribution = advance(*state[:2])
         new_relative, new_distribution = advance(relative, distribution)
         change = jnp.maximum(
@@ -89,4 +90,6 @@ def _iterate(
         jnp.where(
             change <= tolerance, reward_size * (1 + 1 / (contraction * len(chain) ** 0.5)), jnp.inf
         ),
+        jnp.zeros_like(relative),
+        jnp.array(False),
     )
