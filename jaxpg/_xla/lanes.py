@@ -110,6 +110,12 @@ class Lanes(NamedTuple):
         values = [x if x.axis is None else Value(self.moved(x, axis), axis) for x in values]
         if axis == -1 and (result := self._in_lanes(eqn, bind, values)) is not None:
             return [Value(result, -1)]
+        shape = eqn.invars[0].aval.shape
+        lengths = [shape[i] for i in parameters["axes"]] if name in FOLDS else []
+        if len(shape) > len(lengths) == 1 and 0 < lengths[0] <= 8:
+            # A short sum, as over actions, is faster written out even with the batch first.
+            array, axis = self.moved(values[0], 0), parameters["axes"][0] + 1
+            return [Value(written_out(FOLDS[name], array, axis), 0)]
         arrays, axes = zip(*values, strict=True)
         return [Value(x, 0) for x in jax.vmap(bind, axes)(*arrays)]
 
@@ -137,40 +143,20 @@ class Lanes(NamedTuple):
             ends = (parameters["start_indices"], parameters["limit_indices"])
             strides = parameters["strides"] and (*parameters["strides"], 1)
             return lax.slice(values[0].array, (*ends[0], 0), (*ends[1], self.size), strides)
-        if name in ("dynamic_slice", "dynamic_update_slice") and rank:
-            return self._window([*map(laned, values[:-rank])], values[-rank:], full)
+        is_window = name in ("dynamic_slice", "dynamic_update_slice")
+        if is_window and rank and all(x.axis is None for x in values[-rank:]):
+            operands = [*map(laned, values[:-rank]), *(x.array for x in values[-rank:])]
+            sizes = {"slice_sizes": full} if name == "dynamic_slice" else {}
+            return eqn.primitive.bind(*operands, jnp.zeros((), eqn.invars[-1].aval.dtype), **sizes)
         if name in FOLDS:
             axes = sorted(parameters["axes"], reverse=True)
             if all(values[0].array.shape[axis] for axis in axes):
-                return reduce(partial(_fold, name), axes, values[0].array)
+                return reduce(partial(_reduce, name), axes, values[0].array)
         if name == "dot_general":
             contracting, batch = parameters["dimension_numbers"]
             if [0 < values[0].array.shape[axis] <= UNROLLED for axis in contracting[0]] == [True]:
                 return _product(*map(laned, values), contracting, batch)
         return None
-
-    def _window(self, arrays: list[Array], starts: list[Value], shape: Any) -> Array | None:
-        """The window of this `shape` or, given a second array, the first with that put in."""
-        moving = [axis for axis, x in enumerate(starts) if x.axis is not None]
-        corner = [*(x.array for x in starts), jnp.zeros((), starts[0].array.dtype)]
-        if not moving and len(arrays) == 1:
-            return lax.dynamic_slice(arrays[0], corner, shape, allow_negative_indices=False)
-        if not moving:
-            return lax.dynamic_update_slice(
-                arrays[0], arrays[1], corner, allow_negative_indices=False
-            )
-        # If each member has its own row or column, selecting is faster than gathering.
-        axis, whole, window = moving[0], arrays[0].shape, arrays[1].shape if arrays[1:] else shape
-        if window != (*whole[:axis], 1, *whole[axis + 1 :]) or whole[axis] > 2 * UNROLLED:
-            return None
-        index = corner[axis].clip(0, whole[axis] - 1).astype(jnp.int32)
-        if arrays[1:]:
-            return jnp.where(
-                lax.broadcasted_iota(jnp.int32, whole, axis) == index, arrays[1], arrays[0]
-            )
-        return materialise(
-            lax.select_n(jnp.broadcast_to(index, shape), *jnp.split(arrays[0], whole[axis], axis))
-        )
 
     def _scan(self, eqn: Any, values: list[Value]) -> list[Value]:
         body = eqn.params["jaxpr"]
@@ -225,12 +211,12 @@ def _dependents(jaxpr: Any, mapped: Sequence[bool]) -> list[bool]:
 
 
 @jax.jit(static_argnums=(0, 2))
-def _fold(name: str, array: Array, axis: int) -> Array:
+def _reduce(name: str, array: Array, axis: int) -> Array:
     # The last sums go as products, or XLA fuses them all into one loop too long to vectorise.
     if array.ndim == 2 and name == "reduce_and":
-        return ~_fold("reduce_or", ~array, axis)
+        return ~_reduce("reduce_or", ~array, axis)
     if array.ndim == 2 and name == "reduce_or":
-        return _fold("reduce_sum", array.astype(jnp.float32), axis) > 0
+        return _reduce("reduce_sum", array.astype(jnp.float32), axis) > 0
     if array.ndim == 2 and name == "reduce_sum" and array.dtype.kind == "f":
         return matmul(jnp.ones(len(array), array.dtype), array)
     if array.shape[axis] > UNROLLED:

@@ -54,7 +54,7 @@ def inflows(transitions: Transitions, policies: Array, occupancies: Array) -> Ar
     )
 
 
-def lane_entries(transitions: Transitions) -> int:
+def largest_in_lanes(transitions: Transitions) -> int:
     """The size up to which a model's arrays gain from lanes. Larger ones leave room for too few."""
     states, actions = transitions.shape[:2]
     if is_sparse(transitions):

@@ -34,7 +34,7 @@ from jaxpg.bellman._prepare import prepare, widened
 from jaxpg.bellman._result import Result
 from jaxpg.chains._grounded import Vector
 from jaxpg.chains._problem import Problem
-from jaxpg.chains._transitions import Table, inflow, inflows, lane_entries
+from jaxpg.chains._transitions import Table, inflow, inflows
 from jaxpg.models._checks import check_count
 from jaxpg.models._tables import condition_by_time
 
@@ -108,9 +108,7 @@ def _backward_induction(steps: int, problem: Problem) -> Array:
 def _with_derivatives(steps: int, given: Problem) -> tuple[Problem, Result]:
     given = given._replace(pi=given.pi.reshape(-1, *given.rewards.shape))
     member_bytes = given.transitions.nbytes // 4 + steps * given.rewards.nbytes // 2
-    recursions = in_chunks(
-        partial(_recursions, steps), member_bytes, lane_entries(given.transitions)
-    )
+    recursions = in_chunks(partial(_recursions, steps), member_bytes)
     result, weights = recursions(lax.stop_gradient(given))
     (moving, moving_weights), problem = _recursions(steps, given), _prepare(given)[0]
     names = ("values", "gain", "relative", "advantages", "occupancy", "mass")

@@ -16,7 +16,7 @@ from jaxpg._xla.calls import in_float64, jit, varying
 from jaxpg._xla.tangents import with_tangent_of
 from jaxpg.bellman._attempts import with_lazy_fallback
 from jaxpg.bellman._criterion import Criterion
-from jaxpg.chains._transitions import lane_entries
+from jaxpg.chains._transitions import largest_in_lanes
 from jaxpg.evaluation._evaluate import Analysis
 from jaxpg.models._model import Model
 from jaxpg.theorem._certificate import Certificate, residual_limit
@@ -104,7 +104,7 @@ def _both_sides(
     if criterion._working_dtype(table.dtype) != table.dtype:
         check = partial(in_float64, check)
     working_set = 2 * problem.transitions.nbytes + 8 * analysis.result.advantages.nbytes
-    check = in_chunks(check, working_set, lane_entries(problem.transitions))
+    check = in_chunks(check, working_set, largest_in_lanes(problem.transitions))
     analysis = analysis._replace(problem=problem._replace(transitions=None))
     defined, *findings = check(
         *lax.stop_gradient((mdp, output, table, criterion, analysis, by_autodiff))

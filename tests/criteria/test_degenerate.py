@@ -76,7 +76,7 @@ def endless_values(mdp, pi):
     pays = closed & (reaches @ ((pi * mdp.rewards).sum(1) != 0))
     worth = np.where(gain == 0, np.nan, np.copysign(np.inf, gain))
     with np.errstate(invalid="ignore"):
-        return np.where(reaches & pays, worth, 0).sum(1), closed
+        return np.where(reaches & np.asarray(pays), worth, 0).sum(1), closed
 
 
 @pytest.mark.slow

@@ -180,7 +180,7 @@ def test_iteration_is_right_about_rare_states_or_says_so(monkeypatch):
     critic = with_rare_state(shared_by_two, jnp.zeros(3), 10.0 ** -np.arange(1, 40))
     assert critic.ok[:6].all() and np.isnan(critic.weights[~critic.ok]).all()
     np.testing.assert_allclose(
-        critic.values[critic.ok][..., 0] - np.array([1, 1, 2.5]), 0, atol=1e-6
+        np.asarray(critic.values[critic.ok][..., 0]) - [1, 1, 2.5], 0, atol=1e-6
     )
 
 

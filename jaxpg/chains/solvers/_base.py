@@ -26,7 +26,7 @@ from jaxpg.chains._grounded import Grounded, Inverse, Vector
 from jaxpg.chains._potential import Unknowns
 from jaxpg.chains._problem import Problem
 from jaxpg.chains._resolvent import Resolvent, dense_resolvent
-from jaxpg.chains._transitions import Table, lane_entries
+from jaxpg.chains._transitions import Table
 
 Certify = Callable[[Table, Array], Array]
 
@@ -100,7 +100,7 @@ class ChainSolver(ABC):
 
     def chunks(self, problem: Problem) -> Chunks:
         """How a batch of problems like this one is cut up."""
-        return Chunks(4 * problem.transitions.nbytes, lane_entries(problem.transitions))
+        return Chunks(4 * problem.transitions.nbytes)
 
     def resolvent(self, problem: Problem, grounding: Grounding) -> Resolvent:
         """Solves for other right sides, with derivatives. The rows of P sum to 1."""

@@ -25,7 +25,7 @@ from jaxpg._xla.products import (
 )
 from jaxpg.chains._grounded import Inverse, Vector
 from jaxpg.chains._problem import Problem
-from jaxpg.chains._transitions import Table, lane_entries
+from jaxpg.chains._transitions import Table, largest_in_lanes
 from jaxpg.chains.solvers._base import ChainSolution, ChainSolver, ClosedClasses, RecurrentClasses
 
 
@@ -85,7 +85,7 @@ class GTH(ChainSolver):
         return problem, True
 
     def chunks(self, problem: Problem) -> Chunks:
-        rows, entries = problem.transitions, lane_entries(problem.transitions)
+        rows, entries = problem.transitions, largest_in_lanes(problem.transitions)
         copied = rows.nbytes if rows.size <= entries else 0
         return Chunks(copied + rows[:, 0].nbytes + 4 * problem.rewards.nbytes, entries)
 
