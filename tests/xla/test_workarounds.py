@@ -35,4 +35,4 @@ def test_plain_jax_gives_the_same_results(states):
 
 def test_the_size_of_a_batched_gradient():
     """Compiling takes time in proportion."""
-    assert jax.jit(jax.vmap(gradient)).lower(*batch(5)).as_text().count("\n") < 3400
+    assert jax.jit(jax.vmap(gradient)).lower(*batch(5)).as_text().count("\n") < 2800
