@@ -62,6 +62,28 @@ batching.defvectorized(_materialise)
 ad.deflinear2(_materialise, lambda cotangent, _: [cotangent])
 
 
+def materialise_index(index: Array, other: Array) -> Array:
+    """`materialise` for integers, given any others of their shape."""
+    return lax.div(index, (other | 1) & 1) if tuned.value else index
+
+
+def shares(weights: Array) -> Array:
+    """Each row over its sum. With the sums kept apart, XLA divides in place."""
+    sums = weights.sum(-1, keepdims=True)
+    return weights / (lax.optimization_barrier(sums) if tuned.value else sums)
+
+
+def in_place_loop(steps: int, step: Callable[[Array, Any], Any], start: Any) -> Any:
+    """`lax.fori_loop` for steps that rewrite a whole array, which alone would end with a copy.
+
+    On an accelerator each is a pass through main memory, and only steps in one body can be fused.
+    """
+    run = partial(lax.fori_loop, 0, steps, step, start)
+    if not tuned.value:
+        return run()
+    return lax.platform_dependent(cpu=partial(run, unroll=2), default=partial(run, unroll=UNROLLED))
+
+
 def slices(array: Array, axis: int) -> list[Array]:
     return [lax.index_in_dim(array, i, axis, keepdims=False) for i in range(array.shape[axis])]
 

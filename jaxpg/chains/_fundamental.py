@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxpg._xla.products import materialise, matmul, matvec
+from jaxpg._xla.products import in_place_loop, materialise, matmul, matvec
 
 # Up to this size, states are eliminated one at a time. Larger chains go by blocks of states.
 UNBLOCKED = 24
@@ -41,12 +41,7 @@ def _by_states(moves: Array, exits: Array) -> Array:
         work = work * (others[:, None] & others) + inflow[:, None] * row
         return work, exits * others + inflow * (own_exit / pivot)
 
-    def run(unroll: int) -> Array:
-        return lax.fori_loop(0, len(exits), eliminate, (moves, exits), unroll=unroll)[0]
-
-    # A step cannot overwrite what it reads, so single steps would each end with a copy. On an
-    # accelerator each is a pass through main memory, and only steps in one body can be fused.
-    return lax.platform_dependent(cpu=lambda: run(2), default=lambda: run(UNBLOCKED))
+    return in_place_loop(len(exits), eliminate, (moves, exits))[0]
 
 
 def _by_blocks(moves: Array, exits: Array) -> Array:

@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Int
 
 from jaxpg._xla.calls import jit
+from jaxpg._xla.products import shares
 from jaxpg.models._arguments import start_distribution
 from jaxpg.models._checks import check_count, is_traced
 from jaxpg.models._mdp import MDP
@@ -124,9 +125,7 @@ def _dirichlet(key: Array, concentration: Any, shape: tuple[int, ...], dtype: An
     if concentration is not None:
         return jax.nn.softmax(jax.random.loggamma(key, concentration, shape, dtype))
     # Gamma(1) is the exponential law, which is a hundred times cheaper to draw.
-    weights = -jnp.log(_uniform(key, shape, dtype))
-    # With the sum kept apart, XLA divides in place and needs no second array.
-    return weights / lax.optimization_barrier(weights.sum(-1, keepdims=True))
+    return shares(-jnp.log(_uniform(key, shape, dtype)))
 
 
 def _successors(key: Array, states: int, actions: int, size: int) -> Int[Array, "S A K"]:

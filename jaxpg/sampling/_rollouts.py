@@ -10,7 +10,7 @@ from jaxtyping import Array
 
 from jaxpg._display import readable
 from jaxpg._xla.calls import jit
-from jaxpg._xla.products import screened, sum_of_terms
+from jaxpg._xla.products import materialise_index, screened, sum_of_terms
 from jaxpg._xla.tangents import nan_unless
 from jaxpg.chains._transitions import row_tolerance
 from jaxpg.models._checks import check_count
@@ -169,11 +169,9 @@ class Simulator(NamedTuple):
 
     def step(self, uniforms: list[Array], time: Array, state: Array) -> tuple[Array, Array, Array]:
         """The action, reward and next state that two uniform numbers select."""
-        # XLA would repeat a draw wherever it is used, but it never repeats a division.
-        one = (state | 1) & 1
-        action = lax.div(self.actions.draw(uniforms[0], time, state), one)
+        action = materialise_index(self.actions.draw(uniforms[0], time, state), state)
         place, rest = self.results.descend(uniforms[1], state, action)
-        return action, *self.read(state, action, lax.div(place, one), rest)
+        return action, *self.read(state, action, materialise_index(place, state), rest)
 
 
 def simulator(mdp: Model, pi: Array) -> Simulator:

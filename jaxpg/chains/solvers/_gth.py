@@ -93,7 +93,7 @@ class GTH(ChainSolver):
     def estimate(
         cls, chain: Array, gamma: Array, one_minus_gamma: Array, rewards: Vector, start: Vector
     ) -> Estimate:
-        """Both equations of `_grounded`, for γ < 1 or one closed class."""
+        """V and d by the identity above, or their like for γ = 1 and one closed class."""
         moves = gamma * off_diagonal(chain)
         # Errors grow with the time to reach the reference, so guess the most visited state.
         inflow = moves.sum(0) + one_minus_gamma * start
