@@ -39,7 +39,7 @@ average    | chains.solvers._gth:GTH.estimate | distribution = one_minus | distr
 average    | chains.solvers._gth:GTH.poisson | (relative=bias, | (relative=bias, occupancy=2 * found.distribution,
 average    | chains.solvers._gth:GTH.poisson | relative - ( | relative - 0 * (
 discounted | bellman._result:Result.from_chain | objective=objective | objective=objective + 1
-discounted | chains.solvers._gth:_solution | level + relative | relative
+discounted | chains.solvers._gth:GTH.discounted | + found.values | + found.relative
 total      | chains.solvers._gth:GTH.transient | solve_transposed( | solve(
 total      | chains.solvers._gth:GTH.transient | inverse = | absorbing += problem.initial == problem.initial.min(); inverse =
 classes    | chains.solvers._pivoted_gth:PivotedGTH.poisson | .distribution(problem.initial, | .distribution(problem.initial[::-1],
