@@ -150,8 +150,15 @@ def screened(probabilities: Array) -> Array:
     return jnp.where(probabilities >= 0, probabilities, 2)
 
 
-def matvec_and_row_sums(matrix: Array, vector: Float[Array, " n"]) -> tuple[Array, Array]:
-    """matrix @ vector and the `screened` row sums, in one pass. Not differentiable."""
+def matvec_and_row_sums(
+    matrix: Array | Operator, vector: Float[Array, " n"]
+) -> tuple[Array, Array]:
+    """matrix @ vector and the `screened` row sums, in one pass. Not differentiable.
+
+    XLA merges two such calls, where a `matvec` beside one would read the matrix again.
+    """
+    if isinstance(matrix, Operator):
+        return matrix @ vector, matrix.row_sums()
     if len(vector) > UNROLLED and tuned.value:
         return _in_one_pass(matrix, vector)
     return matmul(matrix, vector), sum_of_terms(map(screened, slices(matrix, matrix.ndim - 1)))

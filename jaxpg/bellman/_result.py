@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxpg._status import Status, first_failure, status_unless
-from jaxpg._xla.products import matvec, mixture, ratio, vecmat
+from jaxpg._xla.products import matvec_and_row_sums, mixture, ratio, vecmat
 from jaxpg._xla.tangents import nan_unless
 from jaxpg.bellman._public import Evaluation
 from jaxpg.chains._grounded import Vector
@@ -122,7 +122,7 @@ def _residual(
     """One step of the Bellman and flow equations, straight from the model."""
     relative, occupancy, transitions = chain.relative, chain.occupancy, problem.transitions
     stopped = jnp.broadcast_to(stopped, relative.shape)
-    next_values = jnp.where(problem.mask, matvec(transitions, relative), 0)
+    next_values = jnp.where(problem.mask, matvec_and_row_sums(transitions, relative)[0], 0)
     rewards = problem.soft_rewards(chain.gain[:, None])
     # Advantages average to zero under π, so this is the Bellman error of both Q and V.
     errors = rewards + problem.gamma * next_values - relative[:, None] - advantages
