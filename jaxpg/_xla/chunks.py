@@ -28,6 +28,7 @@ Compute = Callable[[Array], list[Array]]
 CPU_CHUNK_BYTES = 5 << 18
 ACCELERATOR_CHUNK_BYTES = 1 << 33
 FEWEST_LANES = 8  # fewer do not fill a vector register
+_FORWARD: dict[str, Any] = {"axis": 0, "allow_negative_indices": False}
 
 
 class Chunks(NamedTuple):
@@ -77,9 +78,6 @@ def run(*operands: Array, jaxpr: Any, chunks: Chunks, levels: Levels, on_cpu: bo
         redo = partial(_where_needed, compute, chunk, needed, before)
         results = lax.cond(needed.any(), redo, lambda: before)
     return [x.reshape(*batch, *x.shape[1:]) for x in results]
-
-
-_FORWARD: dict[str, Any] = {"axis": 0, "allow_negative_indices": False}
 
 
 def _unchunked(jaxpr: Any, levels: Levels) -> Callable[..., list[Array]]:

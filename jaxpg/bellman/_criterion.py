@@ -132,7 +132,7 @@ class Discounting(Criterion, ABC):
         stored, rounded = lax.stop_gradient((jnp.asarray(self._one_minus_gamma, dtype), 1 - gamma))
         # Tree operations, such as a gradient step, change gamma and leave the other leaf stale.
         one_minus_gamma = jnp.where(abs(stored - rounded) <= jnp.finfo(dtype).eps, stored, rounded)
-        valid = (gamma >= 0) & ((one_minus_gamma > 0) | (gamma == 1) & bool(self._time_steps()))
+        valid = (gamma >= 0) & ((one_minus_gamma > 0) | (gamma == 1))
         return gamma, with_tangent_of(one_minus_gamma, -gamma), valid
 
 

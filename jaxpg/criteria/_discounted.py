@@ -44,6 +44,10 @@ class Discounted(Discounting, Stationary):
         )
         self._fill(gamma, 1 - gamma, checked_temperature(entropy))
 
+    def _discount(self, dtype: Any) -> tuple[Array, Array, Array]:
+        gamma, one_minus_gamma, valid = super()._discount(dtype)
+        return gamma, one_minus_gamma, valid & (one_minus_gamma > 0)
+
     @staticmethod
     def _solve(problem: Problem, solver: ChainSolver) -> Result:
         return Result.from_chain(problem, solver.discounted(problem), source=problem.initial)

@@ -128,10 +128,8 @@ class ChainSolver(ABC):
         cls, chain: Array, gamma: Array, one_minus_gamma: Array, reference: States, right: Unknowns
     ) -> tuple[Vector, Vector]:
         inverse = cls.factor(gamma * off_diagonal(chain), one_minus_gamma + reference)
-        grounded, rewards = (
-            Grounded(inverse, reference, right.gain is not None),
-            right.relative.values,
-        )
+        grounded = Grounded(inverse, reference, several_classes=right.gain is not None)
+        rewards = right.relative.values
         gain = jnp.zeros_like(rewards) if right.values is None else grounded.gain(rewards)
         if right.gain is not None:
             gain = grounded.gain(rewards) + inverse.solve(right.gain.values)
